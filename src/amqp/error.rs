@@ -1,0 +1,62 @@
+use std::time::Duration;
+
+use lapin::ErrorKind;
+use lapin::protocol::AMQPError;
+
+pub(super) const ACCESS_REFUSED: u16 = 403;
+pub(super) const NOT_FOUND: u16 = 404;
+pub(super) const PRECONDITION_FAILED: u16 = 406;
+pub(super) const NOT_ALLOWED: u16 = 530;
+
+pub(super) const DEADLINE: Duration = Duration::from_secs(8);
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("RabbitMQ refused the user, password or vhost in amqp.url: {0}")]
+    Credentials(String),
+    #[error("cannot reach RabbitMQ at {0}")]
+    Unreachable(String),
+    #[error("RabbitMQ error {code}: {message}")]
+    Broker { code: u16, message: String },
+    #[error("RabbitMQ did not answer in time")]
+    Unanswered,
+    #[error("RabbitMQ blocks publishing: it has a memory or disk alarm")]
+    Blocked,
+    #[error("RabbitMQ did not take a message into the queue {0}, which is full or gone")]
+    NotTaken(String),
+    #[error("RabbitMQ cancelled the subscription: the queue is gone or has moved")]
+    Cancelled,
+    #[error("RabbitMQ connection: {0}")]
+    Connection(String),
+}
+
+impl Error {
+    pub(super) fn is(&self, wanted: u16) -> bool {
+        matches!(self, Self::Broker { code, .. } if *code == wanted)
+    }
+}
+
+impl From<&AMQPError> for Error {
+    fn from(error: &AMQPError) -> Self {
+        Self::Broker {
+            code: error.get_id(),
+            message: error.get_message().to_string(),
+        }
+    }
+}
+
+impl From<lapin::Error> for Error {
+    fn from(error: lapin::Error) -> Self {
+        match error.kind() {
+            ErrorKind::ProtocolError(error) => error.into(),
+            _ => Self::Connection(error.to_string()),
+        }
+    }
+}
+
+/// lapin has no timeouts of its own.
+pub(super) async fn in_time<T>(call: impl Future<Output = lapin::Result<T>>) -> Result<T, Error> {
+    Ok(tokio::time::timeout(DEADLINE, call)
+        .await
+        .map_err(|_| Error::Unanswered)??)
+}

@@ -1,0 +1,70 @@
+//! Puts `Mended` between the socket and lapin, which takes a stream only from a reactor.
+
+use std::io::{self, Read, Write};
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::{Duration, Instant};
+
+use async_rs::traits::Reactor;
+use async_rs::util::RuntimeParts;
+use async_rs::{Runtime, Tokio};
+use futures_io::{AsyncRead, AsyncWrite};
+use futures_util::Stream;
+use lapin::tcp::{AMQPUriTcpExt, AsyncTcpStream, OwnedTLSConfig};
+use lapin::uri::AMQPUri;
+use lapin::{Connection, ConnectionProperties};
+
+use super::error::DEADLINE;
+use super::mend::Mended;
+
+pub async fn connect(node: AMQPUri, tls: OwnedTLSConfig, role: &str) -> lapin::Result<Connection> {
+    let name = format!("{} {role}", env!("CARGO_PKG_NAME"));
+    let properties = ConnectionProperties::default().with_connection_name(name.into());
+    let runtime = Runtime::new(RuntimeParts::new(
+        Tokio::current(),
+        Mending(Tokio::current()),
+    ));
+    let plain = Runtime::tokio_current();
+    // This runs on lapin's own thread, which a timeout in the caller would leave waiting.
+    let open = async move |node: AMQPUri, _| {
+        let connecting = node.connect_with_config_async(tls.as_ref(), &plain);
+        let stream = tokio::select! {
+            stream = connecting => stream?,
+            _ = plain.sleep(DEADLINE) => Err(io::Error::from(io::ErrorKind::TimedOut))?,
+        };
+        Ok(AsyncTcpStream::Plain(Mended::new(stream)))
+    };
+    Connection::connector(node, runtime, open, properties).await
+}
+
+/// Tokio's reactor with another stream type.
+#[derive(Clone, Debug)]
+struct Mending(Tokio);
+
+impl Reactor for Mending {
+    type TcpStream = Mended<AsyncTcpStream<<Tokio as Reactor>::TcpStream>>;
+    type Sleep = <Tokio as Reactor>::Sleep;
+
+    fn register<H: Read + Write + AsFd + AsRawFd + Send + 'static>(
+        &self,
+        socket: H,
+    ) -> io::Result<impl AsyncRead + AsyncWrite + Send + Unpin + 'static> {
+        self.0.register(socket)
+    }
+
+    fn sleep(&self, duration: Duration) -> Self::Sleep {
+        self.0.sleep(duration)
+    }
+
+    fn interval(&self, period: Duration) -> impl Stream<Item = Instant> + Send + 'static {
+        self.0.interval(period)
+    }
+
+    fn tcp_connect_addr(
+        &self,
+        address: SocketAddr,
+    ) -> impl Future<Output = io::Result<Self::TcpStream>> + Send + 'static {
+        let connecting = self.0.tcp_connect_addr(address);
+        async { Ok(Mended::new(AsyncTcpStream::Plain(connecting.await?))) }
+    }
+}

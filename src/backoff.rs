@@ -1,0 +1,29 @@
+//! The one retry schedule.
+
+use std::time::Duration;
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
+/// Jitter can double a delay, and retries must stay under 5 s apart.
+const MAX_DELAY: Duration = Duration::from_secs(2);
+
+pub struct Backoff(ExponentialBackoff);
+
+impl Backoff {
+    pub fn new() -> Self {
+        Self::up_to(MAX_DELAY)
+    }
+
+    pub fn up_to(max_delay: Duration) -> Self {
+        let schedule = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(25))
+            .with_max_delay(max_delay)
+            .with_jitter()
+            .without_max_times();
+        Self(schedule.build())
+    }
+
+    pub async fn wait(&mut self) {
+        tokio::time::sleep(self.0.next().unwrap_or(MAX_DELAY)).await;
+    }
+}

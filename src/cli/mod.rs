@@ -1,0 +1,100 @@
+//! Arguments, output and exit codes.
+
+mod health;
+mod output;
+mod publish;
+mod show;
+mod status;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::daemon;
+use crate::settings::Settings;
+
+#[derive(Parser)]
+#[command(version, about, after_help = SETTINGS_HELP)]
+struct Cli {
+    /// A TOML settings file
+    #[arg(
+        long,
+        global = true,
+        env = "COMPANY_WORKER_CONFIG",
+        value_name = "FILE"
+    )]
+    config: Option<String>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+const SETTINGS_HELP: &str = "\
+Settings come from the defaults, then the file, then the environment:
+  COMPANY_WORKER__AMQP__URL   amqp://guest:guest@127.0.0.1:5672/%2f by default
+  COMPANY_WORKER__MONGO__URL  mongodb://127.0.0.1:27017 by default";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Merge messages from the queue into the collection, until stopped
+    Run,
+    /// Publish the records of JSON Lines, JSON, CSV or TSV files
+    Publish(publish::Args),
+    /// Print queue depth, consumers, dead letters and the number of companies
+    Status(output::Format),
+    /// Print one company
+    Show(show::Args),
+    /// Ask this replica whether it is ready, as a container's health check
+    Health(output::Format),
+}
+
+/// An error in the arguments or the settings, which exits 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
+struct Usage(anyhow::Error);
+
+pub fn main() -> ExitCode {
+    match execute(Cli::parse()) {
+        Ok(code) => code,
+        Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("error: {error:#}"));
+            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+        }
+    }
+}
+
+fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
+    let file = cli
+        .config
+        .filter(|path| !path.is_empty())
+        .map(PathBuf::from);
+    let settings = Settings::load(file.as_deref()).map_err(Usage)?;
+    settings.log.install().map_err(Usage)?;
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(async {
+        match cli.command {
+            Command::Run => Ok(run(settings).await),
+            Command::Publish(args) => publish::run(args, settings).await,
+            Command::Status(format) => status::run(format, &settings).await,
+            Command::Show(args) => show::run(args, &settings).await,
+            Command::Health(format) => health::run(format, &settings),
+        }
+    });
+    // Shutting the runtime down would wait for, or break, the client libraries' own threads.
+    std::mem::forget(runtime);
+    outcome
+}
+
+/// The daemon's last words belong in its log, in the log's format.
+async fn run(settings: Settings) -> ExitCode {
+    let outcome = daemon::run(settings).await;
+    if let Err(error) = &outcome {
+        tracing::error!("{error:#}");
+    }
+    success_if(outcome.is_ok())
+}
+
+fn success_if(success: bool) -> ExitCode {
+    ExitCode::from(u8::from(!success))
+}

@@ -1,0 +1,114 @@
+//! Reads layered settings, and the value types that they share.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use config::{Config, ConfigError, Environment, File, FileFormat};
+use secrecy::{ExposeSecret, SecretString};
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer};
+
+const ENV_PREFIX: &str = "COMPANY_WORKER";
+
+/// Defaults, then the file, then the environment.
+pub fn load<T: DeserializeOwned>(file: Option<&Path>) -> anyhow::Result<T> {
+    let mut layers = Config::builder();
+    if let Some(path) = file {
+        let text = read_text(path)?;
+        layers = layers.add_source(File::from_str(&text, FileFormat::Toml));
+    }
+    layers
+        .add_source(Environment::with_prefix(ENV_PREFIX).separator("__"))
+        .build()
+        .and_then(Config::try_deserialize)
+        .map_err(|error| anyhow!(without_values(&error)))
+}
+
+/// Parsers quote the line or the value that they stumbled on, and it may hold a password.
+fn without_values(error: &ConfigError) -> String {
+    let text = error.to_string();
+    if let ConfigError::FileParse { .. } = error {
+        let is_quotation = |line: &str| {
+            line.trim_start_matches(|c: char| c == ' ' || c.is_ascii_digit())
+                .starts_with('|')
+        };
+        let prose: Vec<_> = text.lines().filter(|line| !is_quotation(line)).collect();
+        return prose.join(": ");
+    }
+    match (text.find("string \""), text.rfind("\", expected")) {
+        (Some(start), Some(end)) if start < end => {
+            format!("{}text{}", &text[..start], &text[end + 1..])
+        }
+        _ => text,
+    }
+}
+
+pub fn read_text(path: &Path) -> anyhow::Result<String> {
+    let text =
+        std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+/// The secret given as `key` or in the file `key_file`.
+pub fn secret(
+    key: &str,
+    inline: Option<&SecretString>,
+    file: Option<&PathBuf>,
+) -> anyhow::Result<Option<SecretString>> {
+    let inline = inline
+        .map(|secret| secret.expose_secret().trim())
+        .filter(|text| !text.is_empty());
+    match (inline, file) {
+        (Some(_), Some(_)) => bail!("set {key} or {key}_file, not both"),
+        (None, Some(path)) => {
+            let text = read_text(path).with_context(|| format!("{key}_file"))?;
+            ensure!(!text.trim().is_empty(), "{key}_file is empty");
+            Ok(Some(text.trim().into()))
+        }
+        (inline, None) => Ok(inline.map(Into::into)),
+    }
+}
+
+pub fn within<T: PartialOrd + Display>(key: &str, value: T, min: T, max: T) -> anyhow::Result<()> {
+    ensure!(
+        min <= value && value <= max,
+        "{key} must be from {min} to {max}, not {value}"
+    );
+    Ok(())
+}
+
+/// Blank means unset, which is what a compose file passes for an unset variable.
+pub fn optional<'de, D: Deserializer<'de>, T: From<String>>(
+    input: D,
+) -> Result<Option<T>, D::Error> {
+    let text = String::deserialize(input)?;
+    Ok((!text.trim().is_empty()).then(|| text.into()))
+}
+
+pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    humantime::parse_duration(&String::deserialize(input)?)
+        .map_err(|_| D::Error::custom("expected a duration such as 500ms or 25s"))
+}
+
+/// A TOML array, or comma-separated text.
+pub fn list<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    let joined = joined::<D, String>(input)?.unwrap_or_default();
+    let entries = joined.split(',').map(str::trim).filter(|e| !e.is_empty());
+    Ok(entries.map(str::to_owned).collect())
+}
+
+/// Text, or a TOML array joined by commas.
+pub fn joined<'de, D: Deserializer<'de>, T: From<String>>(input: D) -> Result<Option<T>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected text or a list of text")]
+    enum Form {
+        Text(String),
+        List(Vec<String>),
+    }
+    Ok(Some(match Form::deserialize(input)? {
+        Form::Text(text) => text.into(),
+        Form::List(entries) => entries.join(",").into(),
+    }))
+}

@@ -1,0 +1,97 @@
+//! Wires the daemon together, supervises its tasks, and drains.
+
+use std::sync::Arc;
+
+use anyhow::{anyhow, bail};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+use tracing::{error, info};
+
+use crate::http;
+use crate::ingest::{Ingest, Tasks};
+use crate::record::Reason;
+use crate::settings::Settings;
+use crate::telemetry::{Health, Metrics};
+
+pub async fn run(settings: Settings) -> anyhow::Result<()> {
+    exit_on_panic();
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut stop_signal = async || {
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+    };
+    info!(version = env!("CARGO_PKG_VERSION"), "starting");
+    let listener = settings.http.bind().await?;
+
+    let metrics = Arc::new(Metrics::new(&Reason::ALL.map(Reason::as_str))?);
+    let (mut health, mut services) = (Health::default(), Tasks::new());
+    let stop = CancellationToken::new();
+    let ingest = Ingest {
+        settings: settings.worker.clone(),
+        broker: settings.broker.clone(),
+        decoder: settings.decoder(),
+        store: settings.store(),
+        metrics: metrics.clone(),
+    };
+    let mut consumers = ingest.start(&mut health, &mut services, &stop);
+    if let Some(listener) = listener {
+        let routes = http::probes(health, metrics, stop.clone());
+        services.spawn(async { Ok(axum::serve(listener, routes).await?) });
+    }
+
+    tokio::select! {
+        () = stop_signal() => {}
+        error = first_end(&mut services) => return Err(error),
+        error = first_end(&mut consumers) => return Err(error),
+    }
+    info!("draining");
+    stop.cancel();
+    tokio::select! {
+        drained = all_end(consumers) => drained?,
+        () = stop_signal() => bail!("stopped by a second signal; the rest will be redelivered"),
+        () = tokio::time::sleep(settings.worker.drain_timeout) => {
+            bail!("worker.drain_timeout passed; the rest will be redelivered")
+        }
+    }
+    info!("drained");
+    Ok(())
+}
+
+/// A worker that has lost a task or a client library's thread must not go on looking alive.
+fn exit_on_panic() {
+    std::panic::set_hook(Box::new(|panic| {
+        error!(%panic, "ending after a panic");
+        std::process::exit(1);
+    }));
+}
+
+async fn first_end(tasks: &mut Tasks) -> anyhow::Error {
+    match tasks.join_next().await {
+        Some(Ok(Err(error))) => error,
+        _ => anyhow!("a task ended unexpectedly"),
+    }
+}
+
+/// One task's failure does not cut the others' drain short.
+async fn all_end(tasks: Tasks) -> anyhow::Result<()> {
+    tasks.join_all().await.into_iter().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    #[tokio::test]
+    async fn a_panicking_task_ends_the_process() {
+        if std::env::var_os("PANIC_IN_A_TASK").is_some() {
+            super::exit_on_panic();
+            let _ = tokio::spawn(async { panic!("on purpose") }).await;
+            return;
+        }
+        let child = Command::new(std::env::current_exe().unwrap())
+            .arg("a_panicking_task_ends_the_process")
+            .env("PANIC_IN_A_TASK", "1")
+            .output();
+        assert_eq!(child.unwrap().status.code(), Some(1));
+    }
+}

@@ -1,0 +1,65 @@
+//! The `http.*` settings.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+
+use anyhow::Context;
+use secrecy::SecretString;
+use serde::Deserialize;
+use tokio::net::TcpListener;
+use tracing::info;
+
+use crate::config;
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct HttpSettings {
+    #[serde(deserialize_with = "config::optional")]
+    listen: Option<String>,
+    token: Option<SecretString>,
+    #[serde(deserialize_with = "config::optional")]
+    token_file: Option<PathBuf>,
+}
+
+impl Default for HttpSettings {
+    fn default() -> Self {
+        Self {
+            listen: Some("127.0.0.1:8080".into()),
+            token: None,
+            token_file: None,
+        }
+    }
+}
+
+/// The settings, checked.
+pub struct HttpConfig {
+    pub listen: Option<SocketAddr>,
+    pub(super) token: Option<SecretString>,
+}
+
+impl HttpSettings {
+    pub fn check(self) -> anyhow::Result<HttpConfig> {
+        let resolve = |listen: String| {
+            let address = listen.to_socket_addrs().ok().and_then(|mut all| all.next());
+            address
+                .with_context(|| format!("http.listen must be like 0.0.0.0:8080, not {listen:?}"))
+        };
+        Ok(HttpConfig {
+            listen: self.listen.map(resolve).transpose()?,
+            token: config::secret("http.token", self.token.as_ref(), self.token_file.as_ref())?,
+        })
+    }
+}
+
+impl HttpConfig {
+    pub async fn bind(&self) -> anyhow::Result<Option<TcpListener>> {
+        let Some(address) = self.listen else {
+            return Ok(None);
+        };
+        let listener = TcpListener::bind(address).await.with_context(|| {
+            format!("cannot listen on {address}; set http.listen to a free address, or to \"\"")
+        })?;
+        info!(address = %listener.local_addr()?, "listening");
+        Ok(Some(listener))
+    }
+}

@@ -1,0 +1,126 @@
+//! From a message's bytes to its text.
+
+use std::borrow::Cow;
+use std::io::Read;
+
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use flate2::read::{MultiGzDecoder, ZlibDecoder};
+
+use crate::record::Reason::{Malformed, TooLarge};
+use crate::record::Rejection;
+
+pub const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
+
+/// What the producer said about a body.
+#[derive(Clone, Copy, Default)]
+pub struct Labels<'a> {
+    pub content_type: Option<&'a str>,
+    pub content_encoding: Option<&'a str>,
+}
+
+pub fn inflate(bytes: &[u8], max_bytes: usize) -> Result<Cow<'_, [u8]>, Rejection> {
+    let too_large = |when| {
+        TooLarge.because(format!(
+            "the body is over worker.max_message_bytes ({max_bytes}){when}"
+        ))
+    };
+    if bytes.len() > max_bytes {
+        return Err(too_large(""));
+    }
+    let (format, reader): (_, Box<dyn Read>) = match *bytes {
+        _ if bytes.starts_with(GZIP_MAGIC) => ("gzip", Box::new(MultiGzDecoder::new(bytes))),
+        [method, flags, ..] if is_zlib_header(method, flags) => {
+            ("zlib", Box::new(ZlibDecoder::new(bytes)))
+        }
+        _ => return Ok(bytes.into()),
+    };
+    let mut inflated = Vec::new();
+    (reader.take(max_bytes as u64 + 1).read_to_end(&mut inflated))
+        .map_err(|error| Malformed.because(format!("damaged {format} data: {error}")))?;
+    if inflated.len() > max_bytes {
+        return Err(too_large(" after inflating"));
+    }
+    Ok(inflated.into())
+}
+
+fn is_zlib_header(method: u8, flags: u8) -> bool {
+    method & 0x8f == 0x08 && u16::from_be_bytes([method, flags]).is_multiple_of(31)
+}
+
+/// A byte order mark decides, then a named charset, then UTF-8, then the fallback.
+pub fn text<'a>(
+    bytes: &'a [u8],
+    labels: Labels,
+    fallback: Option<&'static Encoding>,
+) -> Result<Cow<'a, str>, Rejection> {
+    if let Some(format) = serialization_format(bytes) {
+        return Err(Malformed.because(format!("this looks like {format}; send JSON instead")));
+    }
+    let (known, bytes) = match Encoding::for_bom(bytes) {
+        Some((encoding, mark)) => (Some(encoding), &bytes[mark..]),
+        None => (named_charset(labels, bytes), bytes),
+    };
+    let decode = |encoding: &'static Encoding| {
+        encoding.decode_without_bom_handling_and_without_replacement(bytes)
+    };
+    let text = match known {
+        Some(encoding) => decode(encoding),
+        None => decode(UTF_8).or_else(|| fallback.and_then(decode)),
+    };
+    text.ok_or_else(|| {
+        Malformed.because(match known.or(fallback) {
+            Some(encoding) => format!(
+                "the body is not valid {}; name its real charset in content_type",
+                encoding.name()
+            ),
+            None => "the body is not UTF-8; name its charset in content_type, or set \
+                     record.fallback_encoding"
+                .into(),
+        })
+    })
+}
+
+fn serialization_format(bytes: &[u8]) -> Option<&'static str> {
+    match bytes {
+        [0x80, 2..=5, ..] | [b'(', b'd' | b'l', b'p', ..] | [b'}' | b']', b'q', ..] => {
+            Some("a Python pickle")
+        }
+        [0xac, 0xed, ..] => Some("Java serialization"),
+        _ => None,
+    }
+}
+
+fn named_charset(labels: Labels, bytes: &[u8]) -> Option<&'static Encoding> {
+    let parameters = labels.content_type.into_iter().flat_map(|t| t.split(';'));
+    let in_type = parameters
+        .filter_map(|parameter| parameter.split_once('='))
+        .filter(|(name, _)| name.trim().eq_ignore_ascii_case("charset"))
+        .map(|(_, label)| label);
+    let in_encoding = labels
+        .content_encoding
+        .into_iter()
+        .flat_map(|e| e.split(','));
+    let encoding = in_type.chain(in_encoding).find_map(charset)?;
+    // Plain "utf-16" names no byte order, but JSON starts with an ASCII character.
+    Some(match bytes {
+        [0, ..] if encoding == UTF_16LE => UTF_16BE,
+        _ => encoding,
+    })
+}
+
+/// A charset by its web label or its usual Python name.
+pub fn charset(label: &str) -> Option<&'static Encoding> {
+    let label = label.trim().trim_matches(['"', '\'']).to_ascii_lowercase();
+    let known = |label: &str| Encoding::for_label_no_replacement(label.as_bytes());
+    match label.replace(['-', '_'], "").as_str() {
+        // The web reads "ascii" as windows-1252, which would garble mislabelled UTF-8.
+        "utf8" | "utf8sig" | "ascii" | "usascii" => Some(UTF_8),
+        "utf16" | "utf16le" => Some(UTF_16LE),
+        "utf16be" => Some(UTF_16BE),
+        "cp936" | "ms936" => known("gbk"),
+        "cp932" => known("shift_jis"),
+        "cp949" => known("euc-kr"),
+        "cp950" => known("big5"),
+        bare => (known(&label).or_else(|| known(&label.replace('_', "-")))).or_else(|| known(bare)),
+    }
+}

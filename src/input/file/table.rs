@@ -1,0 +1,184 @@
+//! Reads CSV and TSV: finds the header and the delimiter, and makes an object of each row.
+
+use std::io::Read;
+
+use anyhow::{bail, ensure};
+use itertools::Itertools;
+use serde_json::Value;
+
+use super::cells::Cells;
+use super::{Options, Row, Values, list_cell};
+use crate::record::{Reason, Rejection, STAMP, text};
+
+const DELIMITERS: [char; 4] = [',', '\t', ';', '|'];
+/// For a table of one column, whose cells are never split.
+const NO_DELIMITER: char = '\0';
+const MAX_TITLE_ROWS: usize = 50;
+
+struct Header {
+    line: u64,
+    delimiter: char,
+    titles: Vec<String>,
+}
+
+/// How titles are compared: without case, padding or width, and with `_` for a space.
+fn plain(title: &str) -> String {
+    text::clean(text::fold_width(title))
+        .to_lowercase()
+        .replace([' ', '-'], "_")
+}
+
+impl Header {
+    fn columns(&self, field: &str) -> Vec<usize> {
+        let exact = self
+            .titles
+            .iter()
+            .positions(|title| title.trim() == field)
+            .collect_vec();
+        if !exact.is_empty() {
+            return exact;
+        }
+        self.titles
+            .iter()
+            .positions(|title| plain(title) == plain(field))
+            .collect()
+    }
+
+    fn listing(&self) -> String {
+        let titles = self
+            .titles
+            .iter()
+            .map(|title| format!("{:?}", title.trim()))
+            .join(", ");
+        text::excerpt(&titles, 2000)
+    }
+}
+
+pub fn read<'a>(
+    input: impl Read + 'a,
+    sample: &str,
+    options: &'a Options,
+) -> anyhow::Result<Values<'a>> {
+    let names = &options.rules.fields;
+    let header = find_header(sample, options)?;
+    let key = options.rules.key.iter().map(|field| names.of_key(field));
+    let required: Vec<_> = key
+        .chain(options.required.iter().map(String::as_str))
+        .collect();
+
+    let mut columns = Vec::new();
+    for field in options.rules.message_fields().chain([STAMP]) {
+        let is_list = field == names.abbs || field == names.source;
+        match header.columns(field)[..] {
+            [column] => columns.push((field, column, is_list)),
+            [] if required.contains(&field) => bail!(
+                "no column is called {field:?}; the columns are {}; choose with --name-field, \
+                 --abbs-field and --source-field",
+                header.listing()
+            ),
+            [] if field == names.abbs => (options.remark)(format!(
+                "no column is called {field:?}, so no short names are read; see --abbs-field"
+            )),
+            [] => {}
+            _ => bail!(
+                "line {}: more than one column is called {field:?}",
+                header.line
+            ),
+        }
+    }
+
+    let rows = Cells::new(input, header.delimiter, options.max_row_bytes);
+    Ok(Box::new(rows.filter_map_ok(
+        move |Row { line, content }| {
+            let is_filler = |cells: &Vec<String>| {
+                // Files that were joined repeat their header.
+                let repeats_header = cells
+                    .iter()
+                    .map(|c| trim(c))
+                    .eq(header.titles.iter().map(|t| trim(t)));
+                repeats_header || cells.iter().all(|cell| trim(cell).is_empty())
+            };
+            if line <= header.line || content.as_ref().is_ok_and(is_filler) {
+                return None;
+            }
+            let content = content.and_then(|cells| object(&cells, header.titles.len(), &columns));
+            Some(Row { line, content })
+        },
+    )))
+}
+
+fn trim(cell: &str) -> &str {
+    cell.trim_matches(text::is_padding)
+}
+
+/// The first row that names the most known fields; failing any, the first of the widest.
+fn find_header(sample: &str, options: &Options) -> anyhow::Result<Header> {
+    let mut candidates = Vec::new();
+    for delimiter in DELIMITERS {
+        let rows = Cells::new(sample.as_bytes(), delimiter, sample.len()).take(MAX_TITLE_ROWS);
+        for Row { line, content } in rows.flatten() {
+            let titles = content.unwrap_or_default();
+            let delimiter = if titles.len() > 1 {
+                delimiter
+            } else {
+                NO_DELIMITER
+            };
+            candidates.push(Header {
+                line,
+                delimiter,
+                titles,
+            });
+        }
+    }
+    let rank = |header: &Header| {
+        let has = |field: &str| !header.columns(field).is_empty();
+        let known = options
+            .rules
+            .message_fields()
+            .filter(|field| has(field))
+            .count();
+        let width = header
+            .titles
+            .iter()
+            .filter(|title| !trim(title).is_empty())
+            .count();
+        (
+            has(&options.rules.fields.name),
+            known,
+            width,
+            std::cmp::Reverse(header.line),
+        )
+    };
+    let header = candidates.into_iter().max_by_key(rank);
+    let Some(header) = header else {
+        bail!("there is no header row");
+    };
+    ensure!(
+        !header.titles.iter().any(|title| title.contains('\0')),
+        "this is not a text file in a known charset; see --encoding"
+    );
+    Ok(header)
+}
+
+fn object(
+    cells: &[String],
+    width: usize,
+    columns: &[(&str, usize, bool)],
+) -> Result<Value, Rejection> {
+    if cells.iter().skip(width).any(|cell| !trim(cell).is_empty()) {
+        return Err(Reason::Malformed.because(format!(
+            "the row has {} cells and the header {width}; quote a cell that holds the delimiter",
+            cells.len()
+        )));
+    }
+    let field = |&(field, column, is_list): &(&str, usize, bool)| {
+        let cell = cells.get(column).map_or("", |cell| trim(cell));
+        let list = if is_list {
+            list_cell::parse(field, cell)?
+        } else {
+            None
+        };
+        Ok((field.to_owned(), list.unwrap_or_else(|| cell.into())))
+    };
+    columns.iter().map(field).collect()
+}

@@ -1,0 +1,86 @@
+//! JSON as producers write it.
+
+use serde_json::Value;
+
+use crate::record::{Reason, Rejection, text};
+
+pub fn parse(text: &str) -> Result<Value, Rejection> {
+    match parse_once(text)? {
+        Value::String(inner) if trim(&inner).starts_with(['{', '[']) => parse_once(&inner),
+        value => Ok(value),
+    }
+}
+
+fn trim(text: &str) -> &str {
+    text.trim_matches(text::is_padding)
+}
+
+fn parse_once(text: &str) -> Result<Value, Rejection> {
+    let text = trim(text);
+    serde_json::from_str(text)
+        .or_else(|_| serde_json::from_str(&non_numbers_as_null(text)))
+        .map_err(|error| Reason::Malformed.because(diagnose(text, &error)))
+}
+
+/// Python writes `NaN` and `Infinity` bare, which JSON does not allow.
+fn non_numbers_as_null(text: &str) -> String {
+    let mut mended = String::with_capacity(text.len());
+    let mut strings = StringTracker::default();
+    let mut rest = text;
+    while let Some(c) = rest.chars().next() {
+        let bare = !strings.is_inside(u8::try_from(c).unwrap_or(0));
+        let after_word = ["NaN", "Infinity", "-Infinity"]
+            .iter()
+            .find_map(|word| rest.strip_prefix(word));
+        match after_word {
+            Some(after) if bare => {
+                mended.push_str("null");
+                rest = after;
+            }
+            _ => {
+                mended.push(c);
+                rest = &rest[c.len_utf8()..];
+            }
+        }
+    }
+    mended
+}
+
+fn diagnose(text: &str, error: &serde_json::Error) -> String {
+    let inner = text.trim_start_matches(|c: char| matches!(c, '[' | '{') || c.is_whitespace());
+    let quoted_the_python_way = ["'", "u'", "b'"].iter().any(|q| inner.starts_with(q));
+    if text.is_empty() {
+        "the body is empty; send a JSON object".into()
+    } else if quoted_the_python_way {
+        "this looks like a Python repr; send json.dumps(record), not str(record)".into()
+    } else if text.contains('\0') {
+        "the body holds NUL bytes, like UTF-16; name its charset in content_type".into()
+    } else if error.is_eof() {
+        format!("the JSON is cut short: {error}")
+    } else {
+        format!("broken JSON: {error}")
+    }
+}
+
+/// Follows JSON text byte by byte, to tell strings from structure.
+#[derive(Default)]
+pub struct StringTracker {
+    open: bool,
+    escaped: bool,
+}
+
+impl StringTracker {
+    /// Whether `byte` belongs to a string, its quotes included.
+    pub fn is_inside(&mut self, byte: u8) -> bool {
+        let was_open = self.open;
+        match byte {
+            // No string spans lines, so a missing quote spoils one line at most.
+            b'\n' => *self = Self::default(),
+            _ if self.escaped => self.escaped = false,
+            b'\\' => self.escaped = self.open,
+            b'"' => self.open = !self.open,
+            _ => {}
+        }
+        was_open || self.open
+    }
+}

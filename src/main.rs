@@ -1,0 +1,19 @@
+//! Merges company records from RabbitMQ into MongoDB. `docs/architecture.md` is the map.
+
+mod amqp;
+mod backoff;
+mod cli;
+mod config;
+mod daemon;
+mod http;
+mod ingest;
+mod input;
+mod mongo;
+mod record;
+mod settings;
+mod store;
+mod telemetry;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

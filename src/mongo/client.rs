@@ -1,0 +1,165 @@
+//! Runs commands with a deadline, which the driver does not offer.
+
+use std::time::Duration;
+
+use mongodb::bson::raw::cstr;
+use mongodb::bson::{Bson, Document, RawDocumentBuf, doc, serialize_to_raw_document_buf};
+use mongodb::options::ClientOptions;
+use mongodb::{Client, Database};
+use tokio::sync::{Mutex, watch};
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{Error, MongoConfig};
+
+pub const WRITE_DEADLINE: Duration = Duration::from_secs(30);
+const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
+/// How long a command on retired connections may go on once fresh ones are known to work.
+const RETIRED_GRACE: Duration = Duration::from_secs(2);
+
+pub struct Mongo {
+    pub config: MongoConfig,
+    pool: Mutex<Pool>,
+    /// The newest pool known to work.
+    proven: watch::Sender<u64>,
+}
+
+/// A pool with a silent connection in it is retired whole, for a new generation.
+#[derive(Default)]
+struct Pool {
+    generation: u64,
+    database: Option<Database>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Topology {
+    Standalone,
+    ReplicaSet,
+    Sharded,
+}
+
+impl Mongo {
+    /// Connects at the first command.
+    pub fn new(config: MongoConfig) -> Self {
+        Self {
+            config,
+            pool: Mutex::default(),
+            proven: watch::Sender::new(0),
+        }
+    }
+
+    pub async fn database(&self) -> Result<Database, Error> {
+        Ok(self.current().await?.1)
+    }
+
+    async fn current(&self) -> Result<(u64, Database), Error> {
+        let mut pool = self.pool.lock().await;
+        let database = match pool.database.clone() {
+            Some(database) => database,
+            None => pool.database.insert(self.connect().await?).clone(),
+        };
+        Ok((pool.generation, database))
+    }
+
+    async fn connect(&self) -> Result<Database, Error> {
+        // A mongodb+srv URL is looked up here.
+        let lookup = timeout(
+            CONNECT_DEADLINE,
+            ClientOptions::parse(self.config.url.clone()),
+        );
+        let mut options = (lookup.await).map_err(|_| Error::Unanswered(CONNECT_DEADLINE))??;
+        options
+            .app_name
+            .get_or_insert(env!("CARGO_PKG_NAME").into());
+        options.connect_timeout.get_or_insert(CONNECT_DEADLINE);
+        options
+            .server_selection_timeout
+            .get_or_insert(CONNECT_DEADLINE);
+        options.selection_criteria = None;
+        Ok(Client::with_options(options)?.database(&self.config.database))
+    }
+
+    /// Says that writes work now, so commands that still hang on older connections can give up.
+    pub async fn vouch(&self) {
+        self.proven.send_replace(self.pool.lock().await.generation);
+    }
+
+    pub async fn run(&self, command: Document, deadline: Duration) -> Result<Document, Error> {
+        self.send(RawDocumentBuf::try_from(&command)?, deadline)
+            .await
+    }
+
+    /// Runs a command with the write concern, and fails unless that was met.
+    pub async fn write(
+        &self,
+        mut command: RawDocumentBuf,
+        deadline: Duration,
+    ) -> Result<Document, Error> {
+        let concern = serialize_to_raw_document_buf(&self.config.write_concern)?;
+        command.append(cstr!("writeConcern"), concern);
+        let reply = self.send(command, deadline).await?;
+        match reply.get("writeConcernError") {
+            Some(failure) => Err(Error::Unconfirmed(failure.to_string())),
+            None => Ok(reply),
+        }
+    }
+
+    /// The first batch of a command that opens a cursor.
+    pub async fn list(
+        &self,
+        command: Document,
+        deadline: Duration,
+    ) -> Result<Vec<Document>, Error> {
+        let mut reply = self.run(command, deadline).await?;
+        let batch = reply
+            .get_document_mut("cursor")?
+            .get_array_mut("firstBatch")?;
+        let documents = batch.drain(..).filter_map(|entry| match entry {
+            Bson::Document(document) => Some(document),
+            _ => None,
+        });
+        Ok(documents.collect())
+    }
+
+    pub async fn topology(&self, deadline: Duration) -> Result<Topology, Error> {
+        let hello = self.run(doc! {"hello": 1}, deadline).await?;
+        Ok(match hello.get_str("msg") {
+            Ok("isdbgrid") => Topology::Sharded,
+            _ if hello.contains_key("setName") => Topology::ReplicaSet,
+            _ => Topology::Standalone,
+        })
+    }
+
+    async fn send(
+        &self,
+        mut command: RawDocumentBuf,
+        deadline: Duration,
+    ) -> Result<Document, Error> {
+        // A write that we gave up on should not land long afterwards.
+        command.append(cstr!("maxTimeMS"), deadline.as_millis() as i64);
+        let (generation, database) = self.current().await?;
+        let started = std::time::Instant::now();
+        // The driver's futures must not be dropped midway, so a caller that leaves only detaches.
+        let mut task = tokio::spawn(async move { database.run_raw_command(command).await });
+        let mut proven = self.proven.subscribe();
+        let superseded = async {
+            let _ = proven.wait_for(|newest| *newest > generation).await;
+            sleep(RETIRED_GRACE).await;
+        };
+        tokio::select! {
+            reply = &mut task => return Ok(reply.map_err(|e| Error::Other(e.to_string()))??),
+            () = sleep(deadline) => {}
+            () = superseded => {}
+        }
+        // Aborting is safe here: whatever it leaves half done is retired with the pool.
+        let _abort = AbortOnDropHandle::new(task);
+        let mut pool = self.pool.lock().await;
+        if pool.generation == generation {
+            *pool = Pool {
+                generation: generation + 1,
+                database: None,
+            };
+        }
+        Err(Error::Unanswered(started.elapsed()))
+    }
+}

@@ -1,0 +1,91 @@
+//! Finds and builds unique indexes.
+
+use std::time::Duration;
+
+use mongodb::bson::{Bson, Document, RawDocumentBuf, doc};
+
+use super::{Error, Mongo};
+
+const BAD_VALUE: i32 = 2;
+const NAMESPACE_NOT_FOUND: i32 = 26;
+const BUILD_DEADLINE: Duration = Duration::from_hours(6);
+
+pub struct Index {
+    pub name: String,
+    pub fields: Vec<String>,
+    pub unique: bool,
+    pub collated: bool,
+    partial: bool,
+    hidden: bool,
+}
+
+impl Index {
+    fn read(spec: &Document) -> Result<Self, Error> {
+        Ok(Self {
+            name: spec.get_str("name")?.into(),
+            fields: spec.get_document("key")?.keys().cloned().collect(),
+            unique: !matches!(spec.get("unique"), None | Some(Bson::Boolean(false))),
+            collated: (spec.get_document("collation"))
+                .is_ok_and(|collation| collation.get_str("locale").ok() != Some("simple")),
+            partial: spec.contains_key("partialFilterExpression"),
+            hidden: spec.get_bool("hidden").unwrap_or(false),
+        })
+    }
+
+    pub fn is_on(&self, fields: &[impl AsRef<str>]) -> bool {
+        let has = |field: &str| self.fields.iter().any(|ours| ours == field);
+        self.fields.len() == fields.len() && fields.iter().all(|field| has(field.as_ref()))
+    }
+}
+
+impl Mongo {
+    pub async fn indexes(&self, collection: &str, deadline: Duration) -> Result<Vec<Index>, Error> {
+        let command = doc! {"listIndexes": collection};
+        match self.list(command, deadline).await {
+            Err(error) if error.code() == Some(NAMESPACE_NOT_FOUND) => Ok(Vec::new()),
+            entries => entries?.iter().map(Index::read).collect(),
+        }
+    }
+
+    /// Whether one of `indexes` keeps every exact value of `fields` to one document, as of now.
+    pub async fn is_guarded(
+        &self,
+        collection: &str,
+        indexes: &[Index],
+        fields: &[impl AsRef<str>],
+        deadline: Duration,
+    ) -> Result<bool, Error> {
+        let guards = |i: &&Index| i.is_on(fields) && i.unique && !i.collated && !i.partial;
+        let index = match indexes.iter().find(guards) {
+            Some(index) if !index.hidden => index,
+            found => return Ok(found.is_some()),
+        };
+        // An index that is still being built is listed like a finished one, but cannot be hinted.
+        let command = doc! {"find": collection, "hint": &index.name, "limit": 1, "returnKey": true};
+        match self.list(command, deadline).await {
+            Err(error) if error.code() == Some(BAD_VALUE) => Ok(false),
+            found => found.map(|_| true),
+        }
+    }
+
+    /// Builds the index, or waits for another process's build of it.
+    pub async fn build_unique_index(
+        &self,
+        collection: &str,
+        fields: &[impl AsRef<str>],
+    ) -> Result<(), Error> {
+        let fields: Vec<&str> = fields.iter().map(AsRef::as_ref).collect();
+        let key: Document = fields.iter().map(|&f| (f.to_owned(), 1.into())).collect();
+        let index = doc! {
+            "key": key,
+            // Not the default name, which an older index that is not unique may have.
+            "name": format!("{}_unique", fields.join("_")),
+            "unique": true,
+            "collation": {"locale": "simple"},
+        };
+        let command = doc! {"createIndexes": collection, "indexes": [index]};
+        self.write(RawDocumentBuf::try_from(&command)?, BUILD_DEADLINE)
+            .await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,80 @@
+//! The company collection.
+
+mod batch;
+mod refusal;
+mod statements;
+mod target;
+mod upsert;
+
+use mongodb::bson::{Bson, Document, doc};
+use serde_json::{Value, json};
+
+pub use batch::Batch;
+pub use target::{Obstacle, Target};
+
+use crate::mongo::{Error, Mongo, MongoConfig, WRITE_DEADLINE};
+use crate::record::{Key, Rules};
+
+pub struct Store {
+    mongo: Mongo,
+    rules: Rules,
+}
+
+impl Store {
+    pub fn new(config: MongoConfig, rules: Rules) -> Self {
+        let mongo = Mongo::new(config);
+        Self { mongo, rules }
+    }
+
+    fn name(&self) -> &str {
+        &self.mongo.config.collection
+    }
+
+    /// From the collection's metadata, so it takes no time at any size.
+    pub async fn count(&self) -> Result<u64, Error> {
+        let reply = self
+            .mongo
+            .run(doc! {"count": self.name()}, WRITE_DEADLINE)
+            .await?;
+        Ok(mongodb::bson::deserialize_from_bson(
+            reply.get("n").cloned().unwrap_or_default(),
+        )?)
+    }
+
+    pub async fn find(&self, key: &Key) -> Result<Option<Value>, Error> {
+        let command = doc! {
+            "find": self.name(),
+            "filter": self.key_filter(key),
+            "collation": {"locale": "simple"},
+            "limit": 1,
+        };
+        let found = self.mongo.list(command, WRITE_DEADLINE).await?.pop();
+        Ok(found.map(|document| to_json(document.into())))
+    }
+
+    fn key_filter(&self, key: &Key) -> Document {
+        let parts = key.iter().map(Bson::from);
+        self.rules.key.iter().cloned().zip(parts).collect()
+    }
+
+    /// Matches at least the documents with these keys; with a compound key, perhaps others too.
+    fn keys_filter<'a>(&self, keys: impl Iterator<Item = &'a Key> + Clone) -> Document {
+        let any_of = |(place, field): (usize, &String)| {
+            let parts: Vec<_> = keys.clone().filter_map(|key| key.get(place)).collect();
+            (field.clone(), doc! {"$in": parts}.into())
+        };
+        self.rules.key.iter().enumerate().map(any_of).collect()
+    }
+}
+
+/// Extended JSON, with dates that a person can read.
+fn to_json(value: Bson) -> Value {
+    match value {
+        Bson::Document(fields) => fields.into_iter().map(|(f, v)| (f, to_json(v))).collect(),
+        Bson::Array(entries) => entries.into_iter().map(to_json).collect(),
+        Bson::DateTime(time) if let Ok(text) = time.try_to_rfc3339_string() => {
+            json!({"$date": text})
+        }
+        other => serde_json::to_value(other).unwrap_or_default(),
+    }
+}

@@ -1,0 +1,191 @@
+//! The merge rule in MongoDB's terms. `record::Company::merge` says the same in memory.
+
+use indexmap::IndexSet;
+use jiff::Timestamp;
+use mongodb::bson::oid::ObjectId;
+use mongodb::bson::{Bson, DateTime, Document, bson, doc};
+use serde_json::Value;
+
+use crate::record::{ABBS, Change, Company, Edit, SOURCE, STAMP};
+
+pub fn new_document(key: Document, change: &Change) -> Document {
+    let mut company = Company::default();
+    company.merge(change);
+    let mut document = doc! {"_id": ObjectId::new()};
+    document.extend(key);
+    document.insert(ABBS, company.abbs);
+    document.insert(SOURCE, company.source);
+    if let Some(time) = company.observed_at {
+        document.insert(STAMP, date(time));
+    }
+    for (field, value) in company.kept {
+        document.insert(field, to_bson(value));
+    }
+    document
+}
+
+/// What a change would do to a document.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Effect {
+    Nothing,
+    AddsSources,
+    More,
+}
+
+pub fn effect(change: &Change, document: &Document) -> Effect {
+    let Some(before) = read_company(document) else {
+        return Effect::More;
+    };
+    let mut after = before.clone();
+    after.merge(change);
+    // Bytes, because documents that differ only in the order of their fields count as equal.
+    let bytes = |value: &Bson| doc! {"": value}.to_vec().ok();
+    let is_stored = |(field, value): &(&str, &Value)| {
+        (document.get(field)).is_some_and(|stored| bytes(stored) == bytes(&to_bson(value)))
+    };
+    if (&after.abbs, after.observed_at) != (&before.abbs, before.observed_at)
+        || !after.kept.iter().all(is_stored)
+    {
+        Effect::More
+    } else if after.source == before.source {
+        Effect::Nothing
+    } else {
+        Effect::AddsSources
+    }
+}
+
+/// `None` for a document of another shape, which only the server can judge.
+fn read_company(document: &Document) -> Option<Company<'_>> {
+    let list = |field| {
+        document
+            .get_array(field)
+            .ok()?
+            .iter()
+            .map(Bson::as_str)
+            .collect::<Option<_>>()
+    };
+    let observed_at = match document.get(STAMP) {
+        Some(stamp) => {
+            Some(Timestamp::from_millisecond(stamp.as_datetime()?.timestamp_millis()).ok()?)
+        }
+        None => None,
+    };
+    Some(Company {
+        abbs: list(ABBS)?,
+        source: list(SOURCE)?,
+        observed_at,
+        kept: Vec::new(),
+    })
+}
+
+/// One atomic update. It holds nothing that was read, so it is right whatever the document is by now.
+pub fn update(change: &Change) -> Bson {
+    let is_flat = |edit: &Edit| !edit.kept.values().any(|v| v.is_object() || v.is_array());
+    match change.edits[..] {
+        [] => operators(change, &Edit::default()).into(),
+        [edit] if edit.observed_at.is_none() && is_flat(edit) => operators(change, edit).into(),
+        _ => pipeline(change).into(),
+    }
+}
+
+pub fn add_sources(sources: &[&str]) -> Document {
+    doc! {"$addToSet": {SOURCE: {"$each": sources}}}
+}
+
+/// Cheaper for the server than a pipeline, but it cannot compare stamps.
+fn operators(change: &Change, edit: &Edit) -> Document {
+    let mut set: Document = edit
+        .kept
+        .iter()
+        .map(|(f, v)| (f.clone(), to_bson(v)))
+        .collect();
+    let (mut add, mut on_insert) = (Document::new(), Document::new());
+    for (field, entries) in [(ABBS, &change.added_abbs), (SOURCE, &change.source)] {
+        match &edit.abbs {
+            Some(abbs) if field == ABBS => set.insert(ABBS, abbs),
+            _ if entries.is_empty() => on_insert.insert(field, Bson::Array(Vec::new())),
+            _ => add.insert(field, doc! {"$each": list(entries)}),
+        };
+    }
+    [
+        ("$set", set),
+        ("$addToSet", add),
+        ("$setOnInsert", on_insert),
+    ]
+    .into_iter()
+    .filter(|(_, fields)| !fields.is_empty())
+    .map(|(operator, fields)| (operator.to_owned(), fields.into()))
+    .collect()
+}
+
+fn pipeline(change: &Change) -> Vec<Document> {
+    let lists = doc! {ABBS: union(ABBS, &change.added_abbs), SOURCE: union(SOURCE, &change.source)};
+    let edits = change.edits.iter().map(|edit| overwrite(edit));
+    let stages = std::iter::once(lists).chain(edits);
+    stages.map(|fields| doc! {"$set": fields}).collect()
+}
+
+/// `$setUnion` would lose the order.
+fn union(field: &str, entries: &IndexSet<&str>) -> Bson {
+    let path = format!("${field}");
+    let stored = bson!({"$cond": [{"$eq": [{"$type": &path}, "missing"]}, [], &path]});
+    if entries.is_empty() {
+        return stored;
+    }
+    let is_new = doc! {"$not": {"$in": ["$$this", &stored]}};
+    let new = doc! {"$filter": {"input": {"$literal": list(entries)}, "cond": is_new}};
+    bson!({"$concatArrays": [stored, new]})
+}
+
+fn overwrite(edit: &Edit) -> Document {
+    let stamp = format!("${STAMP}");
+    let time = edit.observed_at.map(date);
+    // Anything but a date counts as no stamp, and null sorts before every date.
+    let stored = bson!({"$cond": [{"$eq": [{"$type": &stamp}, "date"]}, &stamp, null]});
+    let set_if = |condition: &Bson, field: &str, value: Bson| match time {
+        Some(_) => bson!({"$cond": [condition, {"$literal": value}, format!("${field}")]}),
+        None => bson!({"$literal": value}),
+    };
+
+    let mut fields = Document::new();
+    if let Some(abbs) = &edit.abbs {
+        let wins = bson!({"$gt": [[time, {"$literal": abbs}], [&stored, format!("${ABBS}")]]});
+        fields.insert(ABBS, set_if(&wins, ABBS, abbs.into()));
+        if time.is_some() {
+            fields.insert(STAMP, doc! {"$max": [time, &stored]});
+        }
+    }
+    for (field, value) in &edit.kept {
+        let is_current = bson!({"$gte": [time, &stored]});
+        fields.insert(field, set_if(&is_current, field, to_bson(value)));
+    }
+    fields
+}
+
+fn list(entries: &IndexSet<&str>) -> Bson {
+    entries.iter().copied().collect()
+}
+
+fn date(time: Timestamp) -> DateTime {
+    DateTime::from_millis(time.as_millisecond())
+}
+
+/// Plain JSON: `{"$oid": ...}` and its like stay data.
+fn to_bson(value: &Value) -> Bson {
+    match value {
+        Value::Null => Bson::Null,
+        Value::Bool(flag) => (*flag).into(),
+        Value::Number(number) => match number.as_i64() {
+            Some(whole) => i32::try_from(whole).map_or(whole.into(), Bson::from),
+            None => number.as_f64().into(),
+        },
+        Value::String(text) => text.into(),
+        Value::Array(entries) => entries.iter().map(to_bson).collect(),
+        Value::Object(fields) => Bson::Document(
+            fields
+                .iter()
+                .map(|(f, v)| (f.clone(), to_bson(v)))
+                .collect(),
+        ),
+    }
+}

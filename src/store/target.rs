@@ -1,0 +1,152 @@
+//! Makes sure that the collection can be written, and learns how.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+use mongodb::bson::oid::ObjectId;
+use mongodb::bson::{Bson, Document, RawDocumentBuf, doc};
+
+use super::{Store, to_json};
+use crate::mongo::{DUPLICATE_KEY, Error, Index, Topology, UNAUTHORIZED, WRITE_DEADLINE};
+
+/// Short enough for readiness to follow a lost server within 15 s.
+const LOOK_DEADLINE: Duration = Duration::from_secs(7);
+
+/// What the write path must know about a collection that has its unique index.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Target {
+    pub(super) topology: Topology,
+    /// The collection has a default collation, which each statement must override.
+    collated: bool,
+    /// A validator or another unique index may refuse a value.
+    pub(super) selective: bool,
+}
+
+impl Target {
+    /// Makes a statement compare text byte by byte.
+    pub(super) fn exactly(self, mut statement: Document) -> Document {
+        if self.collated {
+            statement.insert("collation", doc! {"locale": "simple"});
+        }
+        statement
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Obstacle {
+    #[error(
+        "duplicates prevent the unique index, such as {0}; see them with `company-worker dedupe` \
+         and merge them with `company-worker dedupe --apply`"
+    )]
+    Duplicates(String),
+    #[error(
+        "the unique index {0} has a collation, so it can treat different names as one, while the \
+         worker compares them exactly; drop that index and the worker builds its own"
+    )]
+    Collation(String),
+    #[error(transparent)]
+    Mongo(#[from] Error),
+}
+
+impl Store {
+    /// `None` while the unique index is missing. Changes nothing.
+    pub async fn inspect(&self) -> Result<Option<Target>, Obstacle> {
+        let key = &self.rules.key;
+        let indexes = self.indexes().await?;
+        if let Some(index) = indexes
+            .iter()
+            .find(|i| i.unique && i.collated && i.is_on(key))
+        {
+            return Err(Obstacle::Collation(index.name.clone()));
+        }
+        if !self
+            .mongo
+            .is_guarded(self.name(), &indexes, key, LOOK_DEADLINE)
+            .await?
+        {
+            return Ok(None);
+        }
+        Ok(Some(Target {
+            topology: self.mongo.topology(LOOK_DEADLINE).await?,
+            collated: indexes.iter().any(|i| i.collated && i.is_on(&["_id"])),
+            selective: indexes.iter().any(|i| i.unique && !i.is_on(key))
+                || self.has_validator().await?,
+        }))
+    }
+
+    pub(super) async fn indexes(&self) -> Result<Vec<Index>, Error> {
+        self.mongo.indexes(self.name(), LOOK_DEADLINE).await
+    }
+
+    async fn has_validator(&self) -> Result<bool, Error> {
+        let command = doc! {"listCollections": 1, "filter": {"name": self.name()}};
+        let validates = |entry: &Document| {
+            (entry.get_document("options")).is_ok_and(|options| options.contains_key("validator"))
+        };
+        match self.mongo.list(command, LOOK_DEADLINE).await {
+            // Assuming a validator costs only speed.
+            Err(error) if error.code() == Some(UNAUTHORIZED) => Ok(true),
+            entries => Ok(entries?.iter().any(validates)),
+        }
+    }
+
+    pub async fn build_index(&self) -> Result<(), Obstacle> {
+        match self
+            .mongo
+            .build_unique_index(self.name(), &self.rules.key)
+            .await
+        {
+            Err(error) if error.code() == Some(DUPLICATE_KEY) => {
+                let samples = self.sample_duplicates().await.ok().flatten();
+                Err(Obstacle::Duplicates(samples.unwrap_or(error.to_string())))
+            }
+            built => Ok(built?),
+        }
+    }
+
+    /// A few keys that several documents share, if there are any.
+    pub(super) async fn sample_duplicates(&self) -> Result<Option<String>, Error> {
+        // A unique index takes a missing field for null.
+        let part = |field: &String| {
+            (
+                field.clone(),
+                doc! {"$ifNull": [format!("${field}"), null]}.into(),
+            )
+        };
+        let key: Document = self.rules.key.iter().map(part).collect();
+        let command = doc! {
+            "aggregate": self.name(),
+            "pipeline": [
+                {"$group": {"_id": key, "n": {"$sum": 1}}},
+                {"$match": {"n": {"$gt": 1}}},
+                {"$limit": 5},
+            ],
+            "collation": {"locale": "simple"},
+            "allowDiskUse": true,
+            "cursor": {},
+        };
+        let groups = self.mongo.list(command, WRITE_DEADLINE).await?;
+        let keys = groups
+            .into_iter()
+            .filter_map(|mut group| group.remove("_id"));
+        Ok(Some(keys.map(to_json).join(", ")).filter(|samples| !samples.is_empty()))
+    }
+
+    /// A write that matches nothing: it needs a primary, permission and the write concern.
+    pub async fn probe(&self) -> Result<(), Error> {
+        // With the whole key in the filter, it goes to one shard.
+        let mut nothing = self.key_filter(&vec![String::new(); self.rules.key.len()]);
+        nothing.insert("_id", Bson::ObjectId(ObjectId::new()));
+        let update = doc! {"q": nothing, "u": {"$unset": {"probe": true}}};
+        let command = doc! {"update": self.name(), "updates": [update]};
+        let reply = self
+            .mongo
+            .write(RawDocumentBuf::try_from(&command)?, LOOK_DEADLINE)
+            .await?;
+        if let Some(errors) = reply.get("writeErrors") {
+            return Err(Error::Unconfirmed(errors.to_string()));
+        }
+        self.mongo.vouch().await;
+        Ok(())
+    }
+}

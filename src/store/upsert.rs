@@ -1,0 +1,224 @@
+//! Writes a batch with the cheapest statements that are safe.
+
+use std::collections::HashMap;
+
+use mongodb::bson::{Bson, Document, doc};
+
+use super::statements::{self, Effect};
+use super::{Batch, Store, Target, refusal};
+use crate::mongo::{DUPLICATE_KEY, Error, Topology, Verb, WRITE_DEADLINE, Written};
+use crate::record::{ABBS, Change, Rejection, SOURCE, STAMP};
+use crate::telemetry::Metrics;
+
+/// The changes of one round, sorted by the statement that each needs.
+#[derive(Default)]
+struct Plan<'a> {
+    inserts: Vec<&'a Change<'a>>,
+    /// Changes that only add sources, grouped by those, with their documents' ids.
+    additions: HashMap<Vec<&'a str>, Vec<(&'a Change<'a>, &'a Bson)>>,
+    by_id: Vec<(&'a Change<'a>, &'a Bson)>,
+    by_key: Vec<&'a Change<'a>>,
+    skipped: Vec<&'a Change<'a>>,
+}
+
+#[derive(Default)]
+struct Tally {
+    inserted: usize,
+    unchanged: usize,
+    races: usize,
+    refused: Vec<(Vec<usize>, Rejection)>,
+}
+
+impl Tally {
+    fn add_updates(&mut self, written: &Written) {
+        self.inserted += written.upserted.len();
+        self.unchanged += written
+            .n
+            .saturating_sub(written.modified + written.upserted.len());
+    }
+}
+
+impl Store {
+    /// After `Ok`, each record is durably stored or refused. After an error, call it again with
+    /// the same batch: it goes on where it stopped.
+    pub async fn write(
+        &self,
+        batch: &mut Batch<'_>,
+        target: Target,
+        metrics: &Metrics,
+    ) -> Result<(), Error> {
+        while let Some(round) = batch.next_round() {
+            let tally = match self.write_round(round, batch, target).await {
+                Ok(tally) => tally,
+                Err(error) => {
+                    batch.doubt_all();
+                    return Err(error);
+                }
+            };
+            let records: usize = round.iter().map(|change| change.positions.len()).sum();
+            let refused: usize = tally.refused.iter().map(|(records, _)| records.len()).sum();
+            let updated = records.saturating_sub(refused + tally.inserted + tally.unchanged);
+            metrics.inserted.inc_by(tally.inserted as u64);
+            metrics.updated.inc_by(updated as u64);
+            metrics.unchanged.inc_by(tally.unchanged as u64);
+            metrics.races.inc_by(tally.races as u64);
+            batch.finish_round(tally.refused);
+        }
+        Ok(())
+    }
+
+    async fn write_round(
+        &self,
+        round: &[Change<'_>],
+        batch: &Batch<'_>,
+        target: Target,
+    ) -> Result<Tally, Error> {
+        let stored = self.read(round, target).await?;
+        let mut plan = self.plan(round, &stored, batch, target);
+        let mut tally = Tally {
+            unchanged: plan.skipped.iter().map(|c| c.positions.len()).sum(),
+            ..Tally::default()
+        };
+
+        // Both are awaited even if one fails, so that neither is still under way at the retry.
+        let (inserted, updated) =
+            tokio::join!(self.insert(&plan), self.update_by_id(&plan, target));
+        let (inserted, updated) = (inserted?, updated?);
+
+        // Whatever went wrong for one document, the upsert by key either mends it or has the verdict.
+        tally.inserted = inserted.n;
+        for error in inserted.errors {
+            tally.races += usize::from(error.code == DUPLICATE_KEY);
+            plan.by_key.push(plan.inserts[error.index]);
+        }
+        let sent = plan.additions.values().flatten().chain(&plan.by_id);
+        if updated.errors.is_empty() && updated.n == sent.clone().count() {
+            tally.add_updates(&updated);
+        } else {
+            // The reply has only a total, so any of these documents may be the one that is gone.
+            plan.by_key.extend(sent.map(|(change, _)| change));
+        }
+
+        let upserted = self.upsert_by_key(&plan.by_key, target).await?;
+        tally.add_updates(&upserted);
+        for error in upserted.errors {
+            let positions = plan.by_key[error.index].positions.clone();
+            tally
+                .refused
+                .push((positions, refusal::judge(error, &self.rules.key)?));
+        }
+        Ok(tally)
+    }
+
+    /// A document that does not fit the one reply is taken for absent, and merged by key later.
+    async fn read(&self, round: &[Change<'_>], target: Target) -> Result<Vec<Document>, Error> {
+        let stored = self
+            .rules
+            .key
+            .iter()
+            .chain(&self.rules.keep)
+            .map(String::as_str);
+        let fields = stored.chain([ABBS, SOURCE, STAMP]);
+        let majority = self.mongo.config.writes_to_majority();
+        let command = doc! {
+            "find": self.name(),
+            "filter": self.keys_filter(round.iter().map(|change| change.key)),
+            "projection": fields.map(|f| (f.to_owned(), 1.into())).collect::<Document>(),
+            "batchSize": i32::MAX,
+            "singleBatch": true,
+            "readConcern": {"level": if majority { "majority" } else { "local" }},
+        };
+        self.mongo
+            .list(target.exactly(command), WRITE_DEADLINE)
+            .await
+    }
+
+    fn plan<'a>(
+        &self,
+        round: &'a [Change<'a>],
+        stored: &'a [Document],
+        batch: &Batch,
+        target: Target,
+    ) -> Plan<'a> {
+        let keyed = |document: &'a Document| {
+            let parts = self
+                .rules
+                .key
+                .iter()
+                .map(|field| document.get_str(field).ok());
+            Some((
+                parts.collect::<Option<Vec<_>>>()?,
+                (document.get("_id")?, document),
+            ))
+        };
+        let stored: HashMap<_, _> = stored.iter().filter_map(keyed).collect();
+        let read_is_durable = self.mongo.config.writes_to_majority();
+
+        let mut plan = Plan::default();
+        for change in round {
+            let key: Vec<_> = change.key.iter().map(String::as_str).collect();
+            let Some(&(id, document)) = stored.get(&key) else {
+                plan.inserts.push(change);
+                continue;
+            };
+            let effect = if read_is_durable && !batch.is_doubtful(change) {
+                statements::effect(change, document)
+            } else {
+                Effect::More
+            };
+            match effect {
+                Effect::Nothing => plan.skipped.push(change),
+                // Only a filter with the shard key goes to one shard.
+                _ if target.topology == Topology::Sharded => plan.by_key.push(change),
+                Effect::AddsSources => {
+                    let sources = change.source.iter().copied().collect();
+                    plan.additions
+                        .entry(sources)
+                        .or_default()
+                        .push((change, id));
+                }
+                Effect::More => plan.by_id.push((change, id)),
+            }
+        }
+        // A standalone server reads what is not yet journaled. Any journaled write flushes it all.
+        if target.topology == Topology::Standalone
+            && plan.skipped.len() == round.len()
+            && let Some(change) = plan.skipped.pop()
+        {
+            plan.by_key.push(change);
+        }
+        plan
+    }
+
+    async fn insert(&self, plan: &Plan<'_>) -> Result<Written, Error> {
+        let document =
+            |change: &&Change| statements::new_document(self.key_filter(change.key), change);
+        let documents = plan.inserts.iter().map(document).collect();
+        self.mongo.bulk(Verb::Insert, self.name(), documents).await
+    }
+
+    async fn update_by_id(&self, plan: &Plan<'_>, target: Target) -> Result<Written, Error> {
+        let additions = plan.additions.iter().map(|(sources, changes)| {
+            let ids: Vec<_> = changes.iter().map(|(_, id)| *id).collect();
+            doc! {"q": {"_id": {"$in": ids}}, "u": statements::add_sources(sources), "multi": true}
+        });
+        let others = plan.by_id.iter().map(|(change, id)| {
+            doc! {"q": {"_id": *id}, "u": statements::update(change)}
+        });
+        let statements = additions.chain(others).map(|s| target.exactly(s)).collect();
+        self.mongo.bulk(Verb::Update, self.name(), statements).await
+    }
+
+    async fn upsert_by_key(
+        &self,
+        changes: &[&Change<'_>],
+        target: Target,
+    ) -> Result<Written, Error> {
+        let upsert = |change: &&Change| {
+            let filter = self.key_filter(change.key);
+            target.exactly(doc! {"q": filter, "u": statements::update(change), "upsert": true})
+        };
+        let statements = changes.iter().map(upsert).collect();
+        self.mongo.bulk(Verb::Update, self.name(), statements).await
+    }
+}

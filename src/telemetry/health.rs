@@ -1,0 +1,98 @@
+//! Readiness, and the log lines of an outage: both come from the same reports.
+
+use std::fmt::Display;
+use std::time::{Duration, Instant};
+
+use itertools::Itertools;
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+const REMINDER_INTERVAL: Duration = Duration::from_secs(30);
+
+/// The worker is ready while all its conditions hold.
+#[derive(Default)]
+pub struct Health {
+    conditions: Vec<Condition>,
+}
+
+/// Something that one task watches and reports on.
+#[derive(Clone)]
+pub struct Condition {
+    part: &'static str,
+    state: watch::Sender<State>,
+}
+
+enum State {
+    Starting,
+    Holds,
+    Fails {
+        cause: String,
+        since: Instant,
+        logged: Instant,
+    },
+}
+
+impl Health {
+    /// A condition that does not hold until it is first reported to.
+    pub fn pending(&mut self, part: &'static str) -> Condition {
+        let state = watch::Sender::new(State::Starting);
+        let condition = Condition { part, state };
+        self.conditions.push(condition.clone());
+        condition
+    }
+
+    pub fn holding(&mut self, part: &'static str) -> Condition {
+        let condition = self.pending(part);
+        condition.holds();
+        condition
+    }
+
+    /// Why the worker is not ready; empty when it is.
+    pub fn causes(&self) -> Vec<String> {
+        let cause = |condition: &Condition| match &*condition.state.borrow() {
+            State::Holds => None,
+            State::Starting => Some(format!("{}: starting", condition.part)),
+            State::Fails { cause, .. } => Some(format!("{}: {cause}", condition.part)),
+        };
+        self.conditions.iter().filter_map(cause).unique().collect()
+    }
+}
+
+impl Condition {
+    pub fn holds(&self) {
+        if let State::Fails { since, .. } = self.state.send_replace(State::Holds) {
+            let seconds = since.elapsed().as_secs();
+            info!(part = self.part, seconds, "outage ended");
+        }
+    }
+
+    pub fn fails(&self, cause: impl Display) {
+        let (cause, now) = (format!("{cause:#}"), Instant::now());
+        let (since, logged) = match *self.state.borrow() {
+            State::Fails { since, logged, .. } if now - logged < REMINDER_INTERVAL => {
+                (since, logged)
+            }
+            State::Fails { since, .. } => {
+                let seconds = (now - since).as_secs();
+                warn!(part = self.part, seconds, cause, "outage goes on");
+                (since, now)
+            }
+            State::Starting | State::Holds => {
+                warn!(part = self.part, cause, "outage began");
+                (now, now)
+            }
+        };
+        self.state.send_replace(State::Fails {
+            cause,
+            since,
+            logged,
+        });
+    }
+
+    pub async fn until_it_holds(&self) {
+        let mut changes = self.state.subscribe();
+        let _ = changes
+            .wait_for(|state| matches!(state, State::Holds))
+            .await;
+    }
+}

@@ -1,0 +1,113 @@
+//! Every exported metric. Label values are fixed words, never user text.
+
+use prometheus::core::Collector;
+use prometheus::{
+    Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, Opts, Registry, TextEncoder,
+    exponential_buckets,
+};
+
+pub struct Metrics {
+    registry: Registry,
+    ready: IntGauge,
+    in_flight: IntGauge,
+    pub acked: IntCounter,
+    pub rejected: IntCounterVec,
+    pub inserted: IntCounter,
+    pub updated: IntCounter,
+    pub unchanged: IntCounter,
+    pub dropped_fields: IntCounter,
+    pub races: IntCounter,
+    pub retries: IntCounter,
+    pub reconnects: IntCounter,
+    pub batch_size: Histogram,
+    pub write_seconds: Histogram,
+    pub delivery_seconds: Histogram,
+}
+
+/// Counts one message as in flight until it is dropped.
+pub struct InFlight(IntGauge);
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        self.0.dec();
+    }
+}
+
+fn register<M: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<M>,
+) -> prometheus::Result<M> {
+    let metric = metric?;
+    registry.register(Box::new(metric.clone()))?;
+    Ok(metric)
+}
+
+impl Metrics {
+    /// Each reason is exported from the start, so that its first rejection shows as an increase.
+    pub fn new(reasons: &[&str]) -> prometheus::Result<Self> {
+        let registry = Registry::new_custom(Some("company_worker".into()), None)?;
+        let gauge = |name, help| register(&registry, IntGauge::new(name, help));
+        let counter = |name, help| register(&registry, IntCounter::new(name, help));
+        let counters = |name, help, label| {
+            register(
+                &registry,
+                IntCounterVec::new(Opts::new(name, help), &[label]),
+            )
+        };
+        let histogram = |name, help, first, count| {
+            let buckets = exponential_buckets(first, 2.0, count)?;
+            let options = HistogramOpts::new(name, help).buckets(buckets);
+            register(&registry, Histogram::with_opts(options))
+        };
+
+        let rejected = counters(
+            "messages_rejected_total",
+            "Messages moved to the dead queue.",
+            "reason",
+        )?;
+        for reason in reasons {
+            rejected.with_label_values(&[reason]);
+        }
+        let records = counters("records_total", "Records stored, by effect.", "outcome")?;
+        Ok(Self {
+            ready: gauge("ready", "1 while subscribed and able to write, else 0.")?,
+            in_flight: gauge("messages_in_flight", "Messages delivered and not acked.")?,
+            acked: counter("messages_acked_total", "Messages acked, rejects included.")?,
+            rejected,
+            inserted: records.with_label_values(&["inserted"]),
+            updated: records.with_label_values(&["updated"]),
+            unchanged: records.with_label_values(&["unchanged"]),
+            dropped_fields: counter("fields_dropped_total", "Fields that no rule stores.")?,
+            races: counter(
+                "duplicate_key_races_total",
+                "Inserts that met a duplicate key and were merged instead.",
+            )?,
+            retries: counter("retries_total", "Writes and dead letters tried again.")?,
+            reconnects: counter("reconnects_total", "Subscriptions made after a loss.")?,
+            batch_size: histogram("batch_size", "Records in a batch.", 1.0, 14)?,
+            write_seconds: histogram(
+                "write_duration_seconds",
+                "Time to store a batch, retries included.",
+                0.001,
+                17,
+            )?,
+            delivery_seconds: histogram(
+                "delivery_to_ack_seconds",
+                "Time from a message's delivery to its ack.",
+                0.001,
+                17,
+            )?,
+            registry,
+        })
+    }
+
+    pub fn take_off(&self) -> InFlight {
+        self.in_flight.inc();
+        InFlight(self.in_flight.clone())
+    }
+
+    pub fn render(&self, ready: bool) -> prometheus::Result<String> {
+        self.ready.set(ready.into());
+        TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+}
