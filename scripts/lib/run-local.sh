@@ -1,0 +1,72 @@
+# shellcheck shell=bash
+# What scripts/run does with servers that run as plain processes.
+
+data=${root:?}/.data
+binary=${CARGO_TARGET_DIR:-$root/target}/release/company-worker
+
+start() {
+  local amqp_port mongo_port http_port
+  require_cargo
+  if [[ -f $data/owner ]] && ps -o args= -p "$(<"$data/owner")" | grep -q 'run'; then
+    trap - EXIT
+    fail "scripts/run is already running here, as process $(<"$data/owner")."
+  fi
+  mkdir -p "$data"
+  echo $$ >"$data/owner"
+  # After a crash these may name other people's processes by now.
+  rm -f "$data"/*/pid
+  cargo build --release --locked --manifest-path "$root/Cargo.toml"
+
+  free_port amqp_port 5672
+  free_port mongo_port 27017
+  free_port http_port 8080
+  cat >"$data/worker.toml" <<EOF
+amqp.url = "amqp://guest:guest@127.0.0.1:$amqp_port/%2f"
+amqp.queue_type = "quorum"
+mongo.url = "mongodb://127.0.0.1:$mongo_port"
+http.listen = "127.0.0.1:$http_port"
+log.level = "warn"
+EOF
+  # Settings meant for other servers must not send the example there.
+  unset COMPANY_WORKER__{AMQP,MONGO}__URL{,_FILE}
+  echo "Starting RabbitMQ and MongoDB" >&2
+  start_servers "$data" "$amqp_port" "$mongo_port"
+  start_worker
+}
+
+start_worker() {
+  # In its own process group, so that Ctrl-C does not count as a second signal.
+  set -m
+  "$binary" --config "$data/worker.toml" run </dev/null &
+  worker=$!
+  set +m
+}
+
+stop_worker() {
+  if [[ -n ${worker:-} ]] && kill "$worker" 2>/dev/null; then wait "$worker" || true; fi
+}
+
+restart_worker() {
+  stop_worker
+  start_worker
+}
+
+worker_is_running() {
+  running "$worker"
+}
+
+tool() {
+  "$binary" --config "$data/worker.toml" "$@"
+}
+
+explain() {
+  echo "Running. In another terminal: ${binary#"$PWD/"} --config ${data#"$PWD/"}/worker.toml status"
+}
+
+stop() {
+  trap '' INT TERM HUP
+  [[ $(cat "$data/owner" 2>/dev/null) == "$$" ]] || return 0
+  stop_worker
+  stop_servers "$data" TERM
+  rm "$data/owner"
+}

@@ -1,0 +1,118 @@
+//! Tests with many servers, which `scripts/test --all` runs one at a time.
+
+use std::collections::HashSet;
+
+use futures_util::TryStreamExt;
+use mongodb::bson::{Document, doc};
+use serde_json::json;
+
+use crate::support::{Load, Mongod, Rabbit, Scene};
+
+#[tokio::test]
+#[ignore = "a cluster test"]
+async fn losing_the_mongodb_primary_under_load_loses_nothing() {
+    let mut members = Mongod::replica_set("set", 3, &[]).await;
+    let mut scene = Scene::on_mongo(Mongod::url_of_set("set", &members)).await;
+    let load = Load::backlog(&mut scene).await;
+    let worker = scene.worker().await;
+    let primary = Mongod::primary(&mut members).await;
+    load.is_under_way(&worker).await;
+    primary.kill().await;
+    worker.reaches("retries_total", 1).await;
+    load.verify(&scene, worker).await;
+}
+
+#[tokio::test]
+#[ignore = "a cluster test"]
+async fn losing_the_queue_leaders_node_under_load_loses_nothing() {
+    let mut nodes = [(); 3].map(|()| Rabbit::new(&[]));
+    futures_util::future::join_all(nodes.iter_mut().map(Rabbit::start)).await;
+    for node in &nodes[1..] {
+        node.control(&["stop_app"]).await;
+        node.control(&["reset"]).await;
+        node.control(&["join_cluster", &nodes[0].node]).await;
+        node.control(&["start_app"]).await;
+    }
+    let urls = nodes.each_ref().map(Rabbit::url).join(",");
+    let mut scene = Scene::on_rabbit(nodes[2].url())
+        .await
+        .with("amqp.url", &urls);
+    scene.set("amqp.queue_type", "quorum");
+    scene.worker().await.stop().await;
+    let leaders = nodes[0].control(&["list_queues", "name", "leader"]).await;
+    assert!(
+        leaders.contains(&format!("{}\t{}", scene.name, nodes[0].node)),
+        "{leaders}"
+    );
+
+    let load = Load::backlog(&mut scene).await;
+    let worker = scene.worker().await;
+    load.is_under_way(&worker).await;
+    nodes[0].kill().await;
+    worker.reaches("reconnects_total", 1).await;
+    load.verify(&scene, worker).await;
+}
+
+#[tokio::test]
+#[ignore = "a cluster test"]
+async fn on_two_shards_the_race_holds_and_each_update_goes_to_one() {
+    let config = Mongod::replica_set("config", 1, &["--configsvr"]).await;
+    let router = Mongod::router(&config[0]).await;
+    let mut shards = Vec::new();
+    for name in ["one", "two"] {
+        let shard = Mongod::replica_set(name, 1, &["--shardsvr"])
+            .await
+            .remove(0);
+        router
+            .admin(doc! {"addShard": format!("{name}/127.0.0.1:{}", shard.port)})
+            .await;
+        shards.push(shard);
+    }
+    let sharded_scene = async || {
+        let scene = Scene::on_mongo(router.url()).await;
+        let namespace = format!("{}.companies", scene.name);
+        router
+            .admin(doc! {"shardCollection": namespace, "key": {"name": "hashed"}})
+            .await;
+        scene
+    };
+    crate::racing::race(sharded_scene().await).await;
+
+    let scene = sharded_scene().await;
+    let records = |abbs, source| {
+        (0..100).map(move |n| json!({"name": format!("{n}"), "abbs": abbs, "source": source}))
+    };
+    scene.ingest(records("x", "1")).await;
+    let mut databases = Vec::new();
+    for shard in &shards {
+        let database = shard.client().await.database(&scene.name);
+        database.run_command(doc! {"profile": 2}).await.unwrap();
+        databases.push(database);
+    }
+    scene
+        .ingest(records("x", "2").take(50).chain(records("y", "2").skip(50)))
+        .await;
+
+    let mut updated = HashSet::new();
+    for database in databases {
+        let not_a_probe = doc! {"op": "update", "command.q.name": {"$ne": ""}, "errCode": null};
+        let profile = database
+            .collection::<Document>("system.profile")
+            .find(not_a_probe)
+            .await;
+        let updates: Vec<_> = profile.unwrap().try_collect().await.unwrap();
+        assert!(!updates.is_empty());
+        for update in updates {
+            let filter = update
+                .get_document("command")
+                .unwrap()
+                .get_document("q")
+                .unwrap();
+            assert!(
+                updated.insert(filter.get_str("name").unwrap().to_owned()),
+                "{filter} went twice"
+            );
+        }
+    }
+    assert_eq!(updated.len(), 100);
+}

@@ -1,0 +1,23 @@
+//! The real binary against real servers. Run with `scripts/test`.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    reason = "a test fails by panicking"
+)]
+
+mod clusters;
+mod commands;
+mod files;
+mod forms;
+mod merging;
+mod mongo_faults;
+mod rabbit_faults;
+mod racing;
+mod rejects;
+mod rules;
+mod security;
+mod starting;
+mod stopping;
+mod support;

@@ -1,0 +1,102 @@
+use mongodb::bson::doc;
+use serde_json::json;
+
+use crate::support::{Mongod, Scene, until};
+
+const NAMES: usize = 600;
+const COPIES: usize = 12;
+
+/// Three processes of four consumers, and a writer of the classic kind, all on the same new names.
+pub async fn race(scene: Scene) {
+    let scene = scene
+        .with("worker.consumers", "4")
+        .with("worker.prefetch", "10");
+    let workers = [(); 3].map(|()| scene.spawn(&["run"]));
+    let workers = futures_util::future::join_all(workers.map(|worker| worker.ready())).await;
+    assert_eq!(
+        scene.run(&["status", "--json"]).await.rows()[0]["consumers"],
+        12
+    );
+
+    let name = |number| format!("{number:04}");
+    let copies = |n| (0..COPIES).map(move |copy| json!({"name": name(n), "source": [name(copy)]}));
+    let outsider = async {
+        for number in 0..NAMES {
+            let new = doc! {"name": name(number), "abbs": [], "source": ["outside"]};
+            if scene.companies().insert_one(new).await.is_err() {
+                let add = doc! {"$addToSet": {"source": "outside"}};
+                scene
+                    .companies()
+                    .update_one(doc! {"name": name(number)}, add)
+                    .await
+                    .unwrap();
+            }
+        }
+    };
+    tokio::join!(scene.publish((0..NAMES).flat_map(copies)), outsider);
+    scene.reaches_depth(&scene.name, 0).await;
+    let mut races = 0;
+    for worker in &workers {
+        races += worker.metric("duplicate_key_races_total").await;
+    }
+    assert!(races > 0, "the duplicate-key path never ran");
+    scene.drain(workers).await;
+
+    let documents = scene.documents().await;
+    assert_eq!(documents.len(), NAMES);
+    let expected: Vec<_> = (0..COPIES).map(name).chain(["outside".into()]).collect();
+    for document in documents {
+        let sources = document.get_array("source").unwrap().iter();
+        let mut sources: Vec<_> = sources.map(|source| source.as_str().unwrap()).collect();
+        sources.sort_unstable();
+        assert_eq!(sources, expected);
+    }
+    assert_eq!(scene.rejects().await, []);
+}
+
+#[tokio::test]
+async fn racing_writers_leave_one_document_with_every_source() {
+    race(Scene::new().await).await;
+}
+
+#[tokio::test]
+async fn a_document_removed_between_the_read_and_the_update_is_made_again() {
+    let mongod = Mongod::standalone(&[]).await;
+    let scene = Scene::on_mongo(mongod.url()).await;
+    scene
+        .ingest(["a", "b"].map(|name| json!({"name": name, "source": ["1"]})))
+        .await;
+    let worker = scene.worker().await;
+    scene
+        .database
+        .run_command(doc! {"profile": 2})
+        .await
+        .unwrap();
+    mongod.fail("hangDuringBatchUpdate", Some(doc! {})).await;
+
+    scene
+        .publish([json!([{"name": "a", "source": ["2"]}, {"name": "b", "abbs": ["x"]}])])
+        .await;
+    let profile = scene
+        .database
+        .collection::<mongodb::bson::Document>("system.profile");
+    until("the worker has read", async || {
+        profile
+            .count_documents(doc! {"command.find": "companies"})
+            .await
+            .unwrap()
+            > 0
+    })
+    .await;
+    scene.companies().delete_many(doc! {}).await.unwrap();
+    mongod.fail("hangDuringBatchUpdate", None).await;
+
+    scene.drain([worker]).await;
+    assert_eq!(
+        scene.documents().await,
+        [
+            doc! {"name": "a", "abbs": [], "source": ["2"]},
+            doc! {"name": "b", "abbs": ["x"], "source": []},
+        ]
+    );
+}
