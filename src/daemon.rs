@@ -9,6 +9,7 @@ use tracing::{error, info};
 
 use crate::http;
 use crate::ingest::{Ingest, Tasks};
+use crate::lock::Locks;
 use crate::record::Reason;
 use crate::settings::Settings;
 use crate::telemetry::{Health, Metrics};
@@ -35,7 +36,8 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     };
     let mut consumers = ingest.start(&mut health, &mut services, &stop);
     if let Some(listener) = listener {
-        let routes = http::probes(health, metrics, stop.clone());
+        let locks = http::locks(Locks::new(&settings.mongo), settings.http, stop.clone());
+        let routes = http::probes(health, metrics, stop.clone()).merge(locks);
         services.spawn(async { Ok(axum::serve(listener, routes).await?) });
     }
 

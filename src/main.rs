@@ -8,6 +8,7 @@ mod daemon;
 mod http;
 mod ingest;
 mod input;
+mod lock;
 mod mongo;
 mod record;
 mod settings;

@@ -1,6 +1,7 @@
 //! Arguments, output and exit codes.
 
 mod health;
+mod lock;
 mod output;
 mod publish;
 mod show;
@@ -44,6 +45,9 @@ enum Command {
     Status(output::Format),
     /// Print one company
     Show(show::Args),
+    /// Run a command under a lock, or inspect locks
+    #[command(subcommand)]
+    Lock(lock::Command),
     /// Ask this replica whether it is ready, as a container's health check
     Health(output::Format),
 }
@@ -65,6 +69,11 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
+    // Before the settings, which it does not need and may not be able to read.
+    if let Command::Lock(lock::Command::Watchdog { group }) = cli.command {
+        lock::watchdog::watch(group);
+        return Ok(ExitCode::SUCCESS);
+    }
     let file = cli
         .config
         .filter(|path| !path.is_empty())
@@ -78,6 +87,7 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             Command::Publish(args) => publish::run(args, settings).await,
             Command::Status(format) => status::run(format, &settings).await,
             Command::Show(args) => show::run(args, &settings).await,
+            Command::Lock(command) => lock::run(command, &settings).await,
             Command::Health(format) => health::run(format, &settings),
         }
     });

@@ -45,6 +45,14 @@ pub struct ItemError {
     pub info: Option<Document>,
 }
 
+impl Written {
+    pub fn without_errors(mut self) -> Result<Self, Error> {
+        self.errors
+            .pop()
+            .map_or(Ok(self), |error| Err(error.into()))
+    }
+}
+
 impl From<ItemError> for Error {
     fn from(ItemError { code, message, .. }: ItemError) -> Self {
         Self::Server { code, message }

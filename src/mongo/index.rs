@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use itertools::Itertools;
 use mongodb::bson::{Bson, Document, RawDocumentBuf, doc};
 
-use super::{Error, Mongo};
+use super::{Error, Mongo, WRITE_DEADLINE};
 
 const BAD_VALUE: i32 = 2;
 const NAMESPACE_NOT_FOUND: i32 = 26;
-const BUILD_DEADLINE: Duration = Duration::from_hours(6);
 
 pub struct Index {
     pub name: String,
@@ -73,6 +73,7 @@ impl Mongo {
         &self,
         collection: &str,
         fields: &[impl AsRef<str>],
+        deadline: Duration,
     ) -> Result<(), Error> {
         let fields: Vec<&str> = fields.iter().map(AsRef::as_ref).collect();
         let key: Document = fields.iter().map(|&f| (f.to_owned(), 1.into())).collect();
@@ -84,8 +85,40 @@ impl Mongo {
             "collation": {"locale": "simple"},
         };
         let command = doc! {"createIndexes": collection, "indexes": [index]};
-        self.write(RawDocumentBuf::try_from(&command)?, BUILD_DEADLINE)
+        self.write(RawDocumentBuf::try_from(&command)?, deadline)
             .await?;
         Ok(())
+    }
+
+    /// A few keys that several documents share, if there are any.
+    pub async fn sample_duplicates(
+        &self,
+        collection: &str,
+        fields: &[impl AsRef<str>],
+    ) -> Result<Option<String>, Error> {
+        // A unique index takes a missing field for null.
+        let part = |field: &str| {
+            (
+                field.to_owned(),
+                doc! {"$ifNull": [format!("${field}"), null]}.into(),
+            )
+        };
+        let key: Document = fields.iter().map(AsRef::as_ref).map(part).collect();
+        let command = doc! {
+            "aggregate": collection,
+            "pipeline": [
+                {"$group": {"_id": key, "n": {"$sum": 1}}},
+                {"$match": {"n": {"$gt": 1}}},
+                {"$limit": 5},
+            ],
+            "collation": {"locale": "simple"},
+            "allowDiskUse": true,
+            "cursor": {},
+        };
+        let groups = self.list(command, WRITE_DEADLINE).await?;
+        let mut keys = groups
+            .into_iter()
+            .filter_map(|mut group| group.remove("_id"));
+        Ok(Some(keys.join(", ")).filter(|samples| !samples.is_empty()))
     }
 }

@@ -2,15 +2,15 @@
 
 use std::time::Duration;
 
-use itertools::Itertools;
 use mongodb::bson::oid::ObjectId;
 use mongodb::bson::{Bson, Document, RawDocumentBuf, doc};
 
-use super::{Store, to_json};
-use crate::mongo::{DUPLICATE_KEY, Error, Index, Topology, UNAUTHORIZED, WRITE_DEADLINE};
+use super::Store;
+use crate::mongo::{DUPLICATE_KEY, Error, Index, Topology, UNAUTHORIZED};
 
 /// Short enough for readiness to follow a lost server within 15 s.
 const LOOK_DEADLINE: Duration = Duration::from_secs(7);
+const BUILD_DEADLINE: Duration = Duration::from_hours(1);
 
 /// What the write path must know about a collection that has its unique index.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -93,43 +93,20 @@ impl Store {
     pub async fn build_index(&self) -> Result<(), Obstacle> {
         match self
             .mongo
-            .build_unique_index(self.name(), &self.rules.key)
+            .build_unique_index(self.name(), &self.rules.key, BUILD_DEADLINE)
             .await
         {
             Err(error) if error.code() == Some(DUPLICATE_KEY) => {
-                let samples = self.sample_duplicates().await.ok().flatten();
+                let samples = self
+                    .mongo
+                    .sample_duplicates(self.name(), &self.rules.key)
+                    .await
+                    .ok()
+                    .flatten();
                 Err(Obstacle::Duplicates(samples.unwrap_or(error.to_string())))
             }
             built => Ok(built?),
         }
-    }
-
-    /// A few keys that several documents share, if there are any.
-    pub(super) async fn sample_duplicates(&self) -> Result<Option<String>, Error> {
-        // A unique index takes a missing field for null.
-        let part = |field: &String| {
-            (
-                field.clone(),
-                doc! {"$ifNull": [format!("${field}"), null]}.into(),
-            )
-        };
-        let key: Document = self.rules.key.iter().map(part).collect();
-        let command = doc! {
-            "aggregate": self.name(),
-            "pipeline": [
-                {"$group": {"_id": key, "n": {"$sum": 1}}},
-                {"$match": {"n": {"$gt": 1}}},
-                {"$limit": 5},
-            ],
-            "collation": {"locale": "simple"},
-            "allowDiskUse": true,
-            "cursor": {},
-        };
-        let groups = self.mongo.list(command, WRITE_DEADLINE).await?;
-        let keys = groups
-            .into_iter()
-            .filter_map(|mut group| group.remove("_id"));
-        Ok(Some(keys.map(to_json).join(", ")).filter(|samples| !samples.is_empty()))
     }
 
     /// A write that matches nothing: it needs a primary, permission and the write concern.

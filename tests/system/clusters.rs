@@ -116,3 +116,17 @@ async fn on_two_shards_the_race_holds_and_each_update_goes_to_one() {
     }
     assert_eq!(updated.len(), 100);
 }
+
+#[tokio::test]
+#[ignore = "a cluster test"]
+async fn the_lock_excludes_and_its_fence_rises_across_the_loss_of_the_primary() {
+    let mut members = Mongod::replica_set("set", 3, &[]).await;
+    let scene = Scene::on_mongo(Mongod::url_of_set("set", &members)).await;
+    let primary = Mongod::primary(&mut members).await;
+    crate::lock_routes::contend(&scene, 8, async |fences| {
+        crate::support::until("the contest is on", async || fences.borrow().len() >= 20).await;
+        primary.kill().await;
+        assert!(fences.borrow().len() < 12 * 8, "the contest was over");
+    })
+    .await;
+}

@@ -11,6 +11,8 @@ mod clusters;
 mod commands;
 mod files;
 mod forms;
+mod lock_routes;
+mod lock_run;
 mod merging;
 mod mongo_faults;
 mod rabbit_faults;

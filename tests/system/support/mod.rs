@@ -1,6 +1,7 @@
 //! Real servers, the real binary, and ways to break them.
 
 mod load;
+mod openapi;
 mod process;
 mod proxy;
 mod scene;
@@ -9,6 +10,7 @@ mod servers;
 use std::time::{Duration, Instant};
 
 pub use load::Load;
+pub use openapi::OPENAPI;
 pub use process::{Output, Process};
 pub use proxy::Proxy;
 pub use scene::{Scene, shared_ports};

@@ -1,0 +1,104 @@
+//! A command in a process group of its own, so that all it starts can be stopped with it.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use nix::sys::signal::{SigSet, Signal, killpg};
+use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
+use tokio::process::{Child, Command};
+use tokio::signal::unix::{self, SignalKind};
+use tokio::time::{sleep, timeout};
+
+pub struct Group {
+    pub id: Pid,
+    child: Child,
+    child_changes: unix::Signal,
+    terminal: Option<File>,
+}
+
+impl Group {
+    pub fn start(command: &[OsString], fence: i64) -> io::Result<Self> {
+        let (program, arguments) = command.split_first().ok_or(io::ErrorKind::NotFound)?;
+        let child_changes = unix::signal(SignalKind::child())?;
+        // Nor must Ctrl-Z stop the renewals: a handler, once set, stays.
+        drop(unix::signal(SignalKind::from_raw(Signal::SIGTSTP as i32))?);
+        let child = Command::new(program)
+            .args(arguments)
+            .env("LOCK_FENCE", fence.to_string())
+            .process_group(0)
+            .spawn()?;
+        let id = Pid::from_raw(child.id().ok_or(io::ErrorKind::NotFound)? as i32);
+        let group = Self {
+            id,
+            child,
+            child_changes,
+            terminal: File::open("/dev/tty").ok(),
+        };
+        // In a pipeline another command may need the terminal, so ours gets it only on demand.
+        if io::stdin().is_terminal() && io::stdout().is_terminal() {
+            group.resume_in_foreground();
+        }
+        Ok(group)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let _ = killpg(self.id, signal);
+    }
+
+    /// Cancel-safe.
+    pub async fn wait(&mut self) -> io::Result<ExitStatus> {
+        loop {
+            tokio::select! {
+                status = self.child.wait() => return status,
+                // It stopped for want of the terminal, or for Ctrl-Z, which would leave the lock held.
+                _ = self.child_changes.recv() => self.resume_in_foreground(),
+            }
+        }
+    }
+
+    /// Ends whatever is left of the group: politely, and after `grace` by force.
+    pub async fn stop(&mut self, grace: Duration) {
+        self.signal(Signal::SIGTERM);
+        self.signal(Signal::SIGCONT);
+        let all_gone = async {
+            let _ = self.child.wait().await;
+            while killpg(self.id, None).is_ok() {
+                sleep(Duration::from_millis(10)).await;
+            }
+        };
+        if timeout(grace, all_gone).await.is_err() {
+            self.signal(Signal::SIGKILL);
+            let _ = self.child.wait().await;
+        }
+    }
+
+    /// Lends the command the terminal, if it is ours to lend.
+    fn resume_in_foreground(&self) {
+        if self.pass_terminal(getpgrp(), self.id) {
+            self.signal(Signal::SIGCONT);
+        }
+    }
+
+    /// Whether `to` has the terminal afterwards.
+    fn pass_terminal(&self, from: Pid, to: Pid) -> bool {
+        let Some(terminal) = &self.terminal else {
+            return false;
+        };
+        if tcgetpgrp(terminal) == Ok(from) {
+            // From the background this call would stop us, unless the signal is blocked.
+            let stop = SigSet::from(Signal::SIGTTOU);
+            let _ = stop.thread_block().and_then(|()| tcsetpgrp(terminal, to));
+            let _ = stop.thread_unblock();
+        }
+        tcgetpgrp(terminal) == Ok(to)
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.pass_terminal(self.id, getpgrp());
+    }
+}

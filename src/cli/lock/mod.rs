@@ -1,0 +1,102 @@
+mod group;
+mod run;
+pub mod watchdog;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{bail, ensure};
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use super::output::{Format, printable};
+use crate::lock::{self, Attempt, Claim, Guard, Lease, Locks};
+use crate::settings::Settings;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Run a command while holding a lock; exits 75 if the lock was not obtained or was lost
+    Run(run::Args),
+    /// Print the locks that are held
+    List(Format),
+    /// Free a lock by force
+    Break {
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    #[command(hide = true)]
+    Watchdog { group: i32 },
+}
+
+pub async fn run(command: Command, settings: &Settings) -> anyhow::Result<ExitCode> {
+    let locks = Locks::new(&settings.mongo);
+    match command {
+        Command::Run(args) => return run::run(args, locks).await,
+        Command::Watchdog { .. } => {}
+        Command::List(format) => {
+            for lease in locks.list().await? {
+                format.report(json!(lease), printable(&describe(&lease)))?;
+            }
+        }
+        Command::Break { name, format } => {
+            ensure!(locks.break_open(&name).await?, "no lock is called {name}");
+            format.report(
+                json!({"name": name, "locked": false}),
+                format_args!("{name} is free"),
+            )?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn describe(lease: &Lease) -> String {
+    let Lease { name, fence, .. } = lease;
+    let owner = lease.owner.as_deref().unwrap_or("an unnamed owner");
+    let end = lease.expires_at.as_deref().unwrap_or("`lock break`");
+    format!("{name} is held by {owner} until {end}, with fence {fence}")
+}
+
+async fn obtain(locks: Locks, claim: Claim, wait: Duration) -> anyhow::Result<Guard> {
+    match locks
+        .acquire(&claim, wait, &CancellationToken::new())
+        .await?
+    {
+        Attempt::Granted(lease) => Ok(Guard::new(Arc::new(locks), claim, &lease)),
+        Attempt::Held(holder) => bail!("{}", describe(&holder)),
+    }
+}
+
+/// Does an operator's job under a lock, and breaks it off if the lock is lost.
+pub async fn exclusively<T>(
+    name: String,
+    settings: &Settings,
+    job: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    // Waiting a little longer than the lease lasts lets a killed job be run again at once.
+    const TTL: Duration = Duration::from_secs(15);
+    let claim = Claim::of_this_process(format!("company-worker/{name}"), TTL);
+    let guard = obtain(
+        Locks::new(&settings.mongo),
+        claim,
+        TTL + Duration::from_secs(2),
+    )
+    .await?;
+    let outcome = tokio::select! {
+        outcome = job => outcome,
+        () = guard.lost() => bail!("the lock was lost; no data is, so run this again"),
+    };
+    guard.release().await;
+    outcome
+}
+
+fn parse_name(name: &str) -> Result<String, String> {
+    let why = || {
+        format!(
+            "a name has 1 to {} bytes and no control character",
+            lock::MAX_TEXT_BYTES
+        )
+    };
+    lock::is_usable(name).then(|| name.into()).ok_or_else(why)
+}

@@ -1,0 +1,122 @@
+//! `lock run`.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use futures_util::stream::{self, Stream, StreamExt};
+use nix::sys::signal::Signal;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::group::Group;
+use super::{obtain, parse_name, watchdog};
+use crate::cli::output::note;
+use crate::lock::{Claim, Locks, TTLS};
+
+/// `EX_TEMPFAIL` of sysexits.h.
+const NO_LOCK: u8 = 75;
+const FORWARDED: [Signal; 6] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_parser = parse_name)]
+    name: String,
+    /// How long the lock outlives a holder that died
+    #[arg(long, default_value = "30s", value_name = "DURATION", value_parser = parse_ttl)]
+    ttl: Duration,
+    /// How long to wait for the lock
+    #[arg(long, default_value = "0s", value_name = "DURATION", value_parser = humantime::parse_duration)]
+    wait: Duration,
+    /// The command, which gets LOCK_FENCE in its environment
+    #[arg(last = true, required = true, value_name = "CMD")]
+    command: Vec<OsString>,
+}
+
+fn parse_ttl(text: &str) -> Result<Duration, &'static str> {
+    let ttl = humantime::parse_duration(text)
+        .ok()
+        .filter(|ttl| TTLS.contains(ttl));
+    ttl.ok_or("give a duration from 100ms to 24h")
+}
+
+pub async fn run(args: Args, locks: Locks) -> anyhow::Result<ExitCode> {
+    let claim = Claim::of_this_process(args.name, args.ttl);
+    let guard = match obtain(locks, claim, args.wait).await {
+        Ok(guard) => guard,
+        Err(error) => {
+            note(format_args!("the lock was not obtained: {error:#}"));
+            return Ok(NO_LOCK.into());
+        }
+    };
+    let mut signals = forwarded_signals()?;
+    let mut watchdog_failure = Ok(());
+    let mut group = match Group::start(&args.command, guard.fence) {
+        Ok(group) => group,
+        Err(error) => {
+            guard.release().await;
+            note(format_args!(
+                "cannot run {}: {error}",
+                args.command[0].display()
+            ));
+            // As a shell says it.
+            return Ok(if error.kind() == ErrorKind::NotFound {
+                127
+            } else {
+                126
+            }
+            .into());
+        }
+    };
+
+    // The group is asked to stop at the notice, killed half way, and killed again by the
+    // watchdog shortly before the end, in case this process cannot act.
+    let grace = guard.notice() / 2;
+    let id = group.id;
+    let mut watchdog = Box::pin(watchdog::feed(id, guard.safe_until(), grace / 2));
+    let status = loop {
+        tokio::select! {
+            biased;
+            () = guard.lost() => break None,
+            Err(error) = &mut watchdog => {
+                watchdog_failure = Err(error);
+                break None;
+            }
+            status = group.wait() => break Some(status?),
+            Some(signal) = signals.next() => group.signal(signal),
+        }
+    };
+    group.stop(grace).await;
+    drop((watchdog, group));
+
+    let Some(status) = status else {
+        note("the lock was lost, and the command was stopped");
+        let _ = tokio::time::timeout(grace, guard.release()).await;
+        return watchdog_failure.map(|()| NO_LOCK.into());
+    };
+    if !guard.release().await {
+        note("the lock was lost before the command ended");
+        return Ok(NO_LOCK.into());
+    }
+    let code = status.code().or(status.signal().map(|signal| 128 + signal));
+    Ok((code.unwrap_or(1) as u8).into())
+}
+
+fn forwarded_signals() -> std::io::Result<impl Stream<Item = Signal> + Unpin> {
+    let mut streams = Vec::new();
+    for kind in FORWARDED {
+        let mut arrivals = signal(SignalKind::from_raw(kind as i32))?;
+        streams.push(stream::poll_fn(move |cx| {
+            arrivals.poll_recv(cx).map(|got| got.map(|()| kind))
+        }));
+    }
+    Ok(stream::select_all(streams))
+}

@@ -1,0 +1,24 @@
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde_json::{Value, json};
+
+/// An answer with an `error` field.
+pub struct Refusal(StatusCode, Value);
+
+impl Refusal {
+    pub fn new(status: StatusCode, why: impl ToString) -> Self {
+        Self(status, json!({"error": why.to_string()}))
+    }
+
+    pub fn conflict(why: &str, mut facts: Value) -> Self {
+        facts["error"] = why.into();
+        Self(StatusCode::CONFLICT, facts)
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, Json(self.1)).into_response()
+    }
+}

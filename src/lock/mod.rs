@@ -1,0 +1,249 @@
+//! Leases in MongoDB. Each step is one atomic, majority-confirmed update on the database's clock.
+
+mod guard;
+mod lease;
+mod steps;
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use mongodb::bson::{Bson, Document, RawDocumentBuf, doc};
+use tokio::sync::{Mutex, Semaphore};
+use tokio::time::{Instant, timeout};
+use tokio_util::sync::CancellationToken;
+
+pub use guard::Guard;
+pub use lease::{Attempt, Claim, Lease};
+
+use crate::backoff::Backoff;
+use crate::mongo::{self, DUPLICATE_KEY, Mongo, MongoConfig};
+
+pub const DEFAULT_TTL: Duration = Duration::from_secs(30);
+pub const TTLS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
+pub const MAX_TEXT_BYTES: usize = 256;
+
+const KEY: [&str; 1] = ["name"];
+const DEADLINE: Duration = Duration::from_secs(8);
+const MAX_POLL_DELAY: Duration = Duration::from_millis(50);
+/// Fewer than the pool's ten connections, so that a renewal never queues behind contenders.
+const PARALLEL_ATTEMPTS: usize = 4;
+
+/// Whether `text` may be a name, an owner or a token.
+pub fn is_usable(text: &str) -> bool {
+    (1..=MAX_TEXT_BYTES).contains(&text.len()) && !text.contains(char::is_control)
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(
+        "several documents in the locks collection are called {0}, so no lock is safe; \
+         `company-worker lock break NAME` makes them one"
+    )]
+    Duplicates(String),
+    /// The step may or may not have happened.
+    #[error(transparent)]
+    Unknown(#[from] mongo::Error),
+}
+
+pub struct Locks {
+    mongo: Mongo,
+    attempts: Semaphore,
+    /// Waiters for one name take turns to pause, so many of them poll no more often than one.
+    queues: Mutex<HashMap<String, Weak<Mutex<()>>>>,
+}
+
+impl Locks {
+    /// With connections of its own, so that lock traffic takes none from ingest.
+    pub fn new(config: &MongoConfig) -> Self {
+        Self {
+            mongo: Mongo::new(config.with_majority_writes()),
+            attempts: Semaphore::new(PARALLEL_ATTEMPTS),
+            queues: Mutex::default(),
+        }
+    }
+
+    fn collection_name(&self) -> &str {
+        &self.mongo.config.locks_collection
+    }
+
+    /// Tries until it is granted, `wait` has passed or `give_up` is cancelled.
+    pub async fn acquire(
+        &self,
+        claim: &Claim,
+        wait: Duration,
+        give_up: &CancellationToken,
+    ) -> Result<Attempt, Error> {
+        let began = Instant::now();
+        let mut backoff = Backoff::up_to(MAX_POLL_DELAY);
+        loop {
+            let attempt = self.attempt(claim).await;
+            // The token makes a repeat safe, so a waiter also waits out a database error.
+            let is_final = matches!(attempt, Ok(Attempt::Granted(_)) | Err(Error::Duplicates(_)));
+            if is_final || began.elapsed() >= wait {
+                return attempt;
+            }
+            let pause = timeout(wait.saturating_sub(began.elapsed()), async {
+                let queue = self.queue_for(&claim.name).await;
+                let _turn = queue.lock().await;
+                backoff.wait().await;
+            });
+            if give_up.run_until_cancelled(pause).await.is_none() {
+                return attempt;
+            }
+        }
+    }
+
+    async fn queue_for(&self, name: &str) -> Arc<Mutex<()>> {
+        let mut queues = self.queues.lock().await;
+        queues.retain(|_, queue| queue.strong_count() > 0);
+        let queue = queues.get(name).and_then(Weak::upgrade).unwrap_or_default();
+        queues.insert(name.into(), Arc::downgrade(&queue));
+        queue
+    }
+
+    async fn attempt(&self, claim: &Claim) -> Result<Attempt, Error> {
+        let turn = timeout(DEADLINE, self.attempts.acquire()).await;
+        let _turn = turn.map_err(|_| mongo::Error::Unanswered(DEADLINE))?;
+        // Each time, because without the index two first callers would each make a document.
+        self.ensure_index().await?;
+        let asked = Instant::now();
+        let filter = doc! {"name": &claim.name};
+        let document = self
+            .step(filter, steps::acquire(claim), true)
+            .await?
+            .unwrap_or_default();
+        let Some(lease) = Lease::read(&document, asked) else {
+            return Err(mongo::Error::Other("the lock was neither granted nor held".into()).into());
+        };
+        let has_our_token = document
+            .get_str("token")
+            .is_ok_and(|token| token == claim.token);
+        Ok(if has_our_token && lease.expires_at.is_some() {
+            Attempt::Granted(lease)
+        } else {
+            Attempt::Held(lease)
+        })
+    }
+
+    /// `None` once the lease has ended. With no `ttl`, the last one given applies.
+    pub async fn renew(
+        &self,
+        name: &str,
+        token: &str,
+        ttl: Option<Duration>,
+    ) -> Result<Option<Lease>, Error> {
+        let asked = Instant::now();
+        let document = self
+            .step(
+                doc! {"name": name, "token": token},
+                steps::renew(ttl),
+                false,
+            )
+            .await?;
+        let lease = document.and_then(|document| Lease::read(&document, asked));
+        Ok(lease.filter(|lease| lease.expires_at.is_some()))
+    }
+
+    /// `false` for another token, or a lease that ran out.
+    pub async fn release(&self, name: &str, token: &str) -> Result<bool, Error> {
+        let document = self
+            .step(doc! {"name": name, "token": token}, steps::release(), false)
+            .await?;
+        Ok(
+            document
+                .is_some_and(|document| document.get_bool("locked").is_ok_and(|locked| !locked)),
+        )
+    }
+
+    /// Frees a lock by force, and leaves one document of that name. `false` if there is none.
+    pub async fn break_open(&self, name: &str) -> Result<bool, Error> {
+        let command = doc! {
+            "find": self.collection_name(),
+            "filter": {"name": name},
+            "sort": {"fence": -1, "_id": 1},
+            "collation": {"locale": "simple"},
+            "limit": 2,
+        };
+        let found = self.mongo.list(command, DEADLINE).await?;
+        let Some(id) = found.first().and_then(|highest| highest.get("_id")) else {
+            return Ok(false);
+        };
+        let filter = doc! {"name": name, "_id": {"$ne": id}};
+        if found.len() > 1 {
+            let others = doc! {"q": filter, "limit": 0, "collation": {"locale": "simple"}};
+            self.mongo
+                .bulk(mongo::Verb::Delete, self.collection_name(), vec![others])
+                .await?
+                .without_errors()?;
+        }
+        self.step(doc! {"name": name}, steps::break_open(), false)
+            .await?;
+        Ok(true)
+    }
+
+    /// The locks that are held, by name.
+    pub async fn list(&self) -> Result<Vec<Lease>, Error> {
+        let asked = Instant::now();
+        let command = doc! {
+            "aggregate": self.collection_name(),
+            "pipeline": steps::list(),
+            "cursor": {"batchSize": i32::MAX},
+        };
+        let held = self.mongo.list(command, DEADLINE).await?;
+        Ok(held
+            .iter()
+            .filter_map(|document| Lease::read(document, asked))
+            .collect())
+    }
+
+    async fn step(
+        &self,
+        filter: Document,
+        update: Vec<Document>,
+        upsert: bool,
+    ) -> Result<Option<Document>, mongo::Error> {
+        let command = doc! {
+            "findAndModify": self.collection_name(),
+            "query": filter,
+            "update": update,
+            "upsert": upsert,
+            "new": true,
+            "collation": {"locale": "simple"},
+        };
+        let mut reply = self
+            .mongo
+            .write(RawDocumentBuf::try_from(&command)?, DEADLINE)
+            .await?;
+        Ok(match reply.remove("value") {
+            Some(Bson::Document(document)) => Some(document),
+            _ => None,
+        })
+    }
+
+    async fn ensure_index(&self) -> Result<(), Error> {
+        let indexes = self.mongo.indexes(self.collection_name(), DEADLINE).await?;
+        if self
+            .mongo
+            .is_guarded(self.collection_name(), &indexes, &KEY, DEADLINE)
+            .await?
+        {
+            return Ok(());
+        }
+        match self
+            .mongo
+            .build_unique_index(self.collection_name(), &KEY, DEADLINE)
+            .await
+        {
+            Err(error) if error.code() == Some(DUPLICATE_KEY) => {
+                let names = self
+                    .mongo
+                    .sample_duplicates(self.collection_name(), &KEY)
+                    .await?;
+                Err(Error::Duplicates(names.unwrap_or_default()))
+            }
+            built => Ok(built?),
+        }
+    }
+}

@@ -1,0 +1,187 @@
+use std::io::Write;
+
+use nix::sys::signal::Signal;
+use nix::unistd::ttyname;
+
+use crate::support::{Process, Scene, assert_mentions, until};
+
+/// Appends its fence to `trace` without end, from a grandchild that ignores SIGTERM.
+const STUBBORN: &str = "trap 'echo asked' TERM; \
+    (trap '' TERM; while echo $LOCK_FENCE >> trace; do sleep 0.02; done) & echo started; wait; wait";
+
+fn lock_run<'a>(options: &[&'a str], script: &'a str) -> Vec<&'a str> {
+    [
+        &["lock", "run", "job"],
+        options,
+        &["--", "sh", "-c", script],
+    ]
+    .concat()
+}
+
+async fn started(process: Process) -> Process {
+    until("the command runs", async || {
+        process.stdout().contains("started")
+    })
+    .await;
+    process
+}
+
+/// Takes the lock next, and checks that the old holder writes nothing from then on.
+async fn succeed(scene: &Scene) {
+    let script = "for _ in 1 2 3 4 5; do echo $LOCK_FENCE >> trace; sleep 0.05; done";
+    scene
+        .run(&lock_run(&["--wait", "100s"], script))
+        .await
+        .exits(0);
+    let trace = std::fs::read_to_string(scene.dir.path().join("trace")).unwrap();
+    assert!(
+        trace.starts_with("1\n") && trace.lines().is_sorted(),
+        "{trace}"
+    );
+}
+
+#[tokio::test]
+async fn the_command_gets_a_fence_and_its_exit_code_is_passed_on() {
+    let scene = Scene::new().await;
+    assert_eq!(
+        scene
+            .run(&lock_run(&[], "echo $LOCK_FENCE; exit 7"))
+            .await
+            .exits(7)
+            .stdout,
+        "1\n"
+    );
+    scene
+        .run(&["lock", "run", "job", "--", "no-such-program"])
+        .await
+        .exits(127);
+    scene.run(&lock_run(&[], "kill -9 $$")).await.exits(137);
+    scene
+        .run(&lock_run(&["--ttl", "1ms"], "true"))
+        .await
+        .exits(2);
+    assert_eq!(
+        scene
+            .run(&lock_run(&[], "echo $LOCK_FENCE"))
+            .await
+            .exits(0)
+            .stdout,
+        "4\n"
+    );
+}
+
+#[tokio::test]
+async fn the_lock_is_renewed_while_the_command_runs_and_signals_reach_it() {
+    let scene = Scene::new().await;
+    let script = "trap 'exit 9' TERM; echo started; sleep 600 & wait";
+    let holder = started(scene.spawn(&lock_run(&["--ttl", "3s"], script))).await;
+    let refused = scene
+        .run(&lock_run(&["--wait", "4s"], "echo ran"))
+        .await
+        .exits(75);
+    assert_mentions(&refused.stderr, &["held by", &holder.pid().to_string()]);
+    assert_eq!(refused.stdout, "");
+    holder.signal(Signal::SIGTERM);
+    holder.output().await.exits(9);
+    assert_eq!(scene.run(&["lock", "list"]).await.exits(0).stdout, "");
+}
+
+#[tokio::test]
+async fn a_holder_cut_off_from_the_database_stops_before_its_successor_starts() {
+    let mut scene = Scene::new().await;
+    let network = scene.proxy_mongo().await;
+    let holder = started(scene.spawn(&lock_run(&["--ttl", "4s"], STUBBORN))).await;
+    network.silence();
+    let _working_network = scene.proxy_mongo().await;
+    succeed(&scene).await;
+    assert_mentions(&holder.output().await.exits(75).stdout, &["asked"]);
+}
+
+#[tokio::test]
+async fn the_command_of_a_killed_or_paused_holder_stops_before_the_lock_frees() {
+    for signal in [Signal::SIGKILL, Signal::SIGSTOP] {
+        let scene = Scene::new().await;
+        let holder = started(scene.spawn(&lock_run(&["--ttl", "4s"], STUBBORN))).await;
+        until("it has written", async || {
+            scene.dir.path().join("trace").exists()
+        })
+        .await;
+        holder.signal(signal);
+        succeed(&scene).await;
+        if signal == Signal::SIGSTOP {
+            holder.signal(Signal::SIGCONT);
+            holder.output().await.exits(75);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_broken_lock_stops_its_command() {
+    let scene = Scene::new().await;
+    let holder = started(scene.spawn(&lock_run(&["--ttl", "4s"], STUBBORN))).await;
+    scene.run(&["lock", "break", "job"]).await.exits(0);
+    assert_mentions(&holder.output().await.exits(75).stderr, &["lost"]);
+}
+
+#[tokio::test]
+async fn a_clock_that_is_an_hour_off_changes_nothing() {
+    let scene = Scene::new().await;
+    let shim = scene.dir.path().join("skew.so");
+    let mut compile = scene.command_of("cc", &["-shared", "-fPIC", "-o", shim.to_str().unwrap()]);
+    compile.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/skew.c"));
+    Process::spawn(compile).output().await.exits(0);
+    let skewed = |seconds: &str, arguments: &[&str]| {
+        let mut command = scene.command(arguments);
+        command
+            .env("LD_PRELOAD", &shim)
+            .env("SKEW_SECONDS", seconds);
+        Process::spawn(command)
+    };
+
+    let behind = started(skewed(
+        "-3600",
+        &lock_run(&["--ttl", "1m"], "date +%s; echo started; exec sleep 600"),
+    ))
+    .await;
+    let its_time: i64 = behind.stdout().lines().next().unwrap().parse().unwrap();
+    assert!(
+        jiff::Timestamp::now().as_second() - its_time >= 3600,
+        "the clock is not skewed"
+    );
+    skewed("3600", &lock_run(&[], "true"))
+        .output()
+        .await
+        .exits(75);
+    let listed = skewed("3600", &["lock", "list", "--json"])
+        .output()
+        .await
+        .rows();
+    assert!((1..=60_000).contains(&listed[0]["remaining_ms"].as_i64().unwrap()));
+    behind.signal(Signal::SIGTERM);
+    behind.output().await.exits(143);
+}
+
+#[tokio::test]
+async fn an_interactive_command_reads_its_terminal_and_hands_it_back() {
+    let scene = Scene::new().await;
+    let pty = nix::pty::openpty(None, None).unwrap();
+    // A session leader takes the first terminal that it opens for its own.
+    let script = format!(
+        "exec < {}; \"$0\" lock run job -- sh -c 'echo started; read a; echo inner $a; read a; echo inner $a'; read b; echo outer $b",
+        ttyname(&pty.slave).unwrap().display()
+    );
+    let command = scene.command_of(
+        "setsid",
+        &["sh", "-c", &script, env!("CARGO_BIN_EXE_company-worker")],
+    );
+    let shell = started(Process::spawn(command)).await;
+    let mut keyboard = std::fs::File::from(pty.master);
+    keyboard.write_all(b"one\n").unwrap();
+    until("it has read", async || shell.stdout().contains("inner one")).await;
+    // Ctrl-Z: a suspended command would hold the lock and the terminal for good.
+    keyboard.write_all(b"\x1atwo\nthree\n").unwrap();
+    assert_eq!(
+        shell.output().await.exits(0).stdout,
+        "started\ninner one\ninner two\nouter three\n"
+    );
+}
