@@ -1,5 +1,7 @@
 //! The form of a dead letter.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use jiff::Timestamp;
 use lapin::BasicProperties;
 use lapin::types::generation::gen_field_table;
@@ -7,13 +9,13 @@ use lapin::types::{AMQPValue, FieldTable};
 use uuid::Uuid;
 
 use super::publisher::PERSISTENT;
-use super::{Message, Outgoing};
+use super::{Message, Outgoing, Queue, Receipt};
 use crate::record::{Rejection, text};
 
-pub(super) const ID: &str = "x-reject-id";
-pub(super) const REASON: &str = "x-reject-reason";
-pub(super) const DETAIL: &str = "x-reject-detail";
-pub(super) const TIME: &str = "x-reject-time";
+const ID: &str = "x-reject-id";
+const REASON: &str = "x-reject-reason";
+const DETAIL: &str = "x-reject-detail";
+const TIME: &str = "x-reject-time";
 
 /// They would route copies elsewhere, or describe a queue that the message has left.
 const UNSAFE_HEADERS: [&str; 4] = ["CC", "BCC", "x-delivery-count", "x-acquired-count"];
@@ -21,7 +23,7 @@ const UNSAFE_HEADERS: [&str; 4] = ["CC", "BCC", "x-delivery-count", "x-acquired-
 const MAX_HEADER_BYTES: usize = 64 * 1024;
 const MAX_DETAIL_BYTES: usize = 1000;
 
-pub fn dead_letter(message: Message, rejection: &Rejection) -> Outgoing {
+pub fn dead_letter(message: &Message, rejection: &Rejection) -> Outgoing {
     let mut headers = safe_headers(&message.properties, |_| true);
     for (name, value) in [
         (ID, Uuid::new_v4().to_string()),
@@ -34,10 +36,7 @@ pub fn dead_letter(message: Message, rejection: &Rejection) -> Outgoing {
     copy(message, headers)
 }
 
-pub(super) fn safe_headers(
-    properties: &BasicProperties,
-    wanted: impl Fn(&str) -> bool,
-) -> FieldTable {
+fn safe_headers(properties: &BasicProperties, wanted: impl Fn(&str) -> bool) -> FieldTable {
     let mut headers = FieldTable::default();
     let mut bytes = 0;
     for (name, value) in properties.headers().iter().flat_map(FieldTable::inner) {
@@ -58,7 +57,7 @@ pub(super) fn safe_headers(
 }
 
 /// Persistent, and without `expiration`, which would delete it, or `user_id`, which must be ours.
-pub(super) fn copy(message: Message, headers: FieldTable) -> Outgoing {
+fn copy(message: &Message, headers: FieldTable) -> Outgoing {
     let mut properties = BasicProperties::default()
         .with_delivery_mode(PERSISTENT)
         .with_headers(headers);
@@ -81,7 +80,75 @@ pub(super) fn copy(message: Message, headers: FieldTable) -> Outgoing {
         app_id => with_app_id
     );
     Outgoing {
-        body: message.body,
+        body: message.body.clone(),
         properties,
+    }
+}
+
+/// A message in the dead queue, put there by a worker or by the broker.
+pub struct Letter {
+    pub id: String,
+    pub reason: String,
+    pub detail: String,
+    pub time: Option<String>,
+    pub message: Message,
+    pub(super) receipt: Receipt,
+}
+
+fn field<'a>(table: Option<&'a FieldTable>, name: &str) -> Option<&'a AMQPValue> {
+    table?.inner().get(name)
+}
+
+fn text_field(table: Option<&FieldTable>, name: &str) -> Option<String> {
+    Some(field(table, name)?.as_long_string()?.to_string())
+}
+
+impl Letter {
+    pub(super) fn new((message, receipt): (Message, Receipt)) -> Self {
+        let headers = message.properties.headers().as_ref();
+        let deaths = field(headers, "x-death").and_then(AMQPValue::as_array);
+        let death = deaths.and_then(|deaths| deaths.as_slice().first()?.as_field_table());
+        let died = field(death, "time").and_then(AMQPValue::as_timestamp);
+        let died = died.and_then(|time| Timestamp::from_second(time.try_into().ok()?).ok());
+        let content_id = || {
+            let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one((&message.body, died));
+            format!("{hash:016x}")
+        };
+        let from_broker = text_field(death, "queue")
+            .map(|queue| format!("dead-lettered by the broker from {queue}"));
+        Self {
+            id: text_field(headers, ID).unwrap_or_else(content_id),
+            reason: (text_field(headers, REASON).or(text_field(death, "reason")))
+                .unwrap_or("unknown".into()),
+            detail: text_field(headers, DETAIL)
+                .or(from_broker)
+                .unwrap_or_default(),
+            time: text_field(headers, TIME).or(died.map(|time| time.to_string())),
+            message,
+            receipt,
+        }
+    }
+
+    /// How often a quorum queue has taken it back.
+    pub(super) fn returns(&self) -> i64 {
+        match field(
+            self.message.properties.headers().as_ref(),
+            "x-delivery-count",
+        ) {
+            Some(AMQPValue::LongLongInt(count)) => *count,
+            Some(AMQPValue::LongInt(count)) => (*count).into(),
+            _ => 0,
+        }
+    }
+
+    /// For the work queue, as it was before it died; for the dead queue, the same letter anew.
+    pub(super) fn copy_for(&self, queue: Queue) -> Outgoing {
+        let of_its_death = ["x-reject-", "x-death", "x-first-death-", "x-last-death-"];
+        let wanted =
+            |name: &str| queue == Queue::Dead || !of_its_death.iter().any(|p| name.starts_with(p));
+        copy(
+            &self.message,
+            safe_headers(&self.message.properties, wanted),
+        )
     }
 }

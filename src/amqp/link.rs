@@ -16,6 +16,7 @@ const STAGGER: Duration = Duration::from_millis(300);
 pub struct Link {
     pub(super) broker: Broker,
     pub(super) connection: Connection,
+    pub(super) version: String,
 }
 
 impl Link {
@@ -36,9 +37,13 @@ impl Link {
         let (mut failures, mut refusal) = (Vec::new(), None);
         while let Some((address, outcome)) = attempts.next().await {
             match outcome {
-                Ok(connection) => {
+                Ok((connection, version)) => {
                     let broker = broker.clone();
-                    return Ok(Self { broker, connection });
+                    return Ok(Self {
+                        broker,
+                        connection,
+                        version,
+                    });
                 }
                 Err(Error::Broker {
                     code: ACCESS_REFUSED | NOT_ALLOWED,

@@ -5,6 +5,7 @@
 
 use std::io;
 use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
 use futures_io::{AsyncRead, AsyncWrite};
@@ -18,6 +19,8 @@ const MAX_DEPTH: usize = lapin::types::MAX_FIELD_NESTING / 2;
 
 pub struct Mended<S> {
     stream: S,
+    /// Gets the broker's version from its greeting, which lapin does not keep.
+    version: Arc<OnceLock<String>>,
     buffer: Vec<u8>,
     /// `buffer[taken..mended]` is ready for lapin; `buffer[mended..filled]` is an unfinished frame.
     taken: usize,
@@ -26,9 +29,10 @@ pub struct Mended<S> {
 }
 
 impl<S> Mended<S> {
-    pub fn new(stream: S) -> Self {
+    pub fn new(stream: S, version: Arc<OnceLock<String>>) -> Self {
         Self {
             stream,
+            version,
             buffer: Vec::new(),
             taken: 0,
             mended: 0,
@@ -59,6 +63,8 @@ impl<S: AsyncRead + Unpin> AsyncRead for Mended<S> {
             while let Some(rest) = this.buffer.get_mut(this.mended..this.filled)
                 && let Some(length) = mend_frame(rest)
             {
+                this.version
+                    .get_or_init(|| version_in(rest).unwrap_or_default());
                 this.mended += length;
             }
         }
@@ -85,6 +91,15 @@ impl<S: AsyncWrite + Unpin> AsyncWrite for Mended<S> {
     fn poll_close(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<io::Result<()>> {
         Pin::new(&mut self.stream).poll_close(cx)
     }
+}
+
+fn version_in(greeting: &mut [u8]) -> Option<String> {
+    const FIELD: &[u8] = b"\x07versionS";
+    let start = greeting
+        .windows(FIELD.len())
+        .position(|bytes| bytes == FIELD)?
+        + FIELD.len();
+    Some(String::from_utf8_lossy(Cursor(&mut greeting[start..]).sized(4)?).into())
 }
 
 /// The length of the frame that `bytes` start with, once enough of it is there to mend it.

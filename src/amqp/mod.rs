@@ -1,5 +1,7 @@
 //! RabbitMQ. The only user of lapin.
 
+mod browser;
+mod check;
 mod dead_letter;
 mod error;
 mod link;
@@ -10,7 +12,8 @@ mod subscription;
 mod topology;
 mod transport;
 
-pub use dead_letter::dead_letter;
+pub use browser::Browser;
+pub use dead_letter::{Letter, dead_letter};
 pub use error::Error;
 pub use link::Link;
 pub use publisher::{Outgoing, Publisher};

@@ -28,7 +28,7 @@ pub struct Message {
 
 /// The right to ack one delivery, on the channel that it came from. Dropping it acks nothing.
 pub struct Receipt {
-    tag: u64,
+    pub(super) tag: u64,
     acker: Acker,
 }
 

@@ -77,7 +77,7 @@ impl Link {
     }
 
     /// On a channel of its own, because a refusal closes the channel.
-    async fn declare(
+    pub(super) async fn declare(
         &self,
         queue: Queue,
         options: QueueDeclareOptions,

@@ -3,6 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use async_rs::traits::Reactor;
@@ -17,7 +18,14 @@ use lapin::{Connection, ConnectionProperties};
 use super::error::DEADLINE;
 use super::mend::Mended;
 
-pub async fn connect(node: AMQPUri, tls: OwnedTLSConfig, role: &str) -> lapin::Result<Connection> {
+/// The connection, and the broker's version.
+pub async fn connect(
+    node: AMQPUri,
+    tls: OwnedTLSConfig,
+    role: &str,
+) -> lapin::Result<(Connection, String)> {
+    let version = Arc::new(OnceLock::new());
+    let heard = version.clone();
     let name = format!("{} {role}", env!("CARGO_PKG_NAME"));
     let properties = ConnectionProperties::default().with_connection_name(name.into());
     let runtime = Runtime::new(RuntimeParts::new(
@@ -32,9 +40,10 @@ pub async fn connect(node: AMQPUri, tls: OwnedTLSConfig, role: &str) -> lapin::R
             stream = connecting => stream?,
             _ = plain.sleep(DEADLINE) => Err(io::Error::from(io::ErrorKind::TimedOut))?,
         };
-        Ok(AsyncTcpStream::Plain(Mended::new(stream)))
+        Ok(AsyncTcpStream::Plain(Mended::new(stream, heard.clone())))
     };
-    Connection::connector(node, runtime, open, properties).await
+    let connection = Connection::connector(node, runtime, open, properties).await?;
+    Ok((connection, version.get().cloned().unwrap_or_default()))
 }
 
 /// Tokio's reactor with another stream type.
@@ -65,6 +74,11 @@ impl Reactor for Mending {
         address: SocketAddr,
     ) -> impl Future<Output = io::Result<Self::TcpStream>> + Send + 'static {
         let connecting = self.0.tcp_connect_addr(address);
-        async { Ok(Mended::new(AsyncTcpStream::Plain(connecting.await?))) }
+        async {
+            Ok(Mended::new(
+                AsyncTcpStream::Plain(connecting.await?),
+                Arc::default(),
+            ))
+        }
     }
 }

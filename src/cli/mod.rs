@@ -1,5 +1,8 @@
 //! Arguments, output and exit codes.
 
+mod check;
+mod dead;
+mod dedupe;
 mod health;
 mod lock;
 mod output;
@@ -45,6 +48,13 @@ enum Command {
     Status(output::Format),
     /// Print one company
     Show(show::Args),
+    /// Try the settings, both servers, the index and the queues; changes nothing
+    Check(output::Format),
+    /// Report what stands between the collection and its unique index, or mend it
+    Dedupe(dedupe::Args),
+    /// List, replay or drop rejected messages
+    #[command(subcommand)]
+    Dead(dead::Command),
     /// Run a command under a lock, or inspect locks
     #[command(subcommand)]
     Lock(lock::Command),
@@ -87,6 +97,9 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             Command::Publish(args) => publish::run(args, settings).await,
             Command::Status(format) => status::run(format, &settings).await,
             Command::Show(args) => show::run(args, &settings).await,
+            Command::Check(format) => check::run(format, &settings).await,
+            Command::Dedupe(args) => dedupe::run(args, &settings).await,
+            Command::Dead(command) => dead::run(command, &settings).await,
             Command::Lock(command) => lock::run(command, &settings).await,
             Command::Health(format) => health::run(format, &settings),
         }

@@ -24,7 +24,7 @@ pub struct DeadLetters(mpsc::UnboundedSender<Letter>);
 
 impl DeadLetters {
     /// The receiver yields once the broker has confirmed the dead letter.
-    pub fn submit(&self, message: Message, rejection: Rejection) -> oneshot::Receiver<()> {
+    pub fn submit(&self, message: &Message, rejection: Rejection) -> oneshot::Receiver<()> {
         let (confirmed, receiver) = oneshot::channel();
         let _ = self.0.send(Letter {
             outgoing: amqp::dead_letter(message, &rejection),

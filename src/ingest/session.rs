@@ -70,7 +70,7 @@ impl<'a> Session<'a> {
                         match rejected {
                             None => stored.push(ticket),
                             Some((message, why)) => {
-                                let confirmed = self.pipeline.dead_letters.submit(*message, why);
+                                let confirmed = self.pipeline.dead_letters.submit(&message, why);
                                 burying.push(confirmed.map(|confirmed| confirmed.map(|()| ticket)));
                             }
                         }

@@ -24,6 +24,17 @@ pub struct Decoded {
 }
 
 impl Decoder {
+    /// The body for a person to read, whether or not it can be stored.
+    pub fn readable(&self, bytes: &[u8], labels: Labels) -> String {
+        let bytes = body::inflate(bytes, self.max_bytes).unwrap_or(bytes.into());
+        let guess = self.rules.fallback_encoding.unwrap_or(encoding_rs::GB18030);
+        let text = body::text(&bytes, labels, Some(guess))
+            .unwrap_or_else(|_| String::from_utf8_lossy(&bytes));
+        // Written anew, JSON shows its `\u` escapes as the characters that they stand for.
+        serde_json::from_str::<Value>(&text)
+            .map_or_else(|_| text.to_string(), |value| value.to_string())
+    }
+
     pub fn decode(&self, bytes: &[u8], labels: Labels) -> Result<Decoded, Rejection> {
         let inflated = body::inflate(bytes, self.max_bytes)?;
         let text = body::text(&inflated, labels, self.rules.fallback_encoding)?;

@@ -109,11 +109,14 @@ impl Locks {
         // Each time, because without the index two first callers would each make a document.
         self.ensure_index().await?;
         let asked = Instant::now();
-        let filter = doc! {"name": &claim.name};
-        let document = self
-            .step(filter, steps::acquire(claim), true)
-            .await?
-            .unwrap_or_default();
+        let step = || self.step(doc! {"name": &claim.name}, steps::acquire(claim));
+        let document = match step().await? {
+            Some(document) => document,
+            None => {
+                self.create(&claim.name).await?;
+                step().await?.unwrap_or_default()
+            }
+        };
         let Some(lease) = Lease::read(&document, asked) else {
             return Err(mongo::Error::Other("the lock was neither granted nor held".into()).into());
         };
@@ -136,11 +139,7 @@ impl Locks {
     ) -> Result<Option<Lease>, Error> {
         let asked = Instant::now();
         let document = self
-            .step(
-                doc! {"name": name, "token": token},
-                steps::renew(ttl),
-                false,
-            )
+            .step(doc! {"name": name, "token": token}, steps::renew(ttl))
             .await?;
         let lease = document.and_then(|document| Lease::read(&document, asked));
         Ok(lease.filter(|lease| lease.expires_at.is_some()))
@@ -149,7 +148,7 @@ impl Locks {
     /// `false` for another token, or a lease that ran out.
     pub async fn release(&self, name: &str, token: &str) -> Result<bool, Error> {
         let document = self
-            .step(doc! {"name": name, "token": token}, steps::release(), false)
+            .step(doc! {"name": name, "token": token}, steps::release())
             .await?;
         Ok(
             document
@@ -178,8 +177,7 @@ impl Locks {
                 .await?
                 .without_errors()?;
         }
-        self.step(doc! {"name": name}, steps::break_open(), false)
-            .await?;
+        self.step(doc! {"name": name}, steps::break_open()).await?;
         Ok(true)
     }
 
@@ -202,13 +200,11 @@ impl Locks {
         &self,
         filter: Document,
         update: Vec<Document>,
-        upsert: bool,
     ) -> Result<Option<Document>, mongo::Error> {
         let command = doc! {
             "findAndModify": self.collection_name(),
             "query": filter,
             "update": update,
-            "upsert": upsert,
             "new": true,
             "collation": {"locale": "simple"},
         };
@@ -220,6 +216,17 @@ impl Locks {
             Some(Bson::Document(document)) => Some(document),
             _ => None,
         })
+    }
+
+    /// Apart from the grant, because the server logs an error when findAndModify upserts race.
+    async fn create(&self, name: &str) -> Result<(), mongo::Error> {
+        let free = doc! {"$setOnInsert": {"locked": false}};
+        let upsert = doc! {"q": {"name": name}, "u": free, "upsert": true, "collation": {"locale": "simple"}};
+        let written = self
+            .mongo
+            .bulk(mongo::Verb::Update, self.collection_name(), vec![upsert])
+            .await?;
+        written.without_errors().map(drop)
     }
 
     async fn ensure_index(&self) -> Result<(), Error> {

@@ -4,7 +4,7 @@ use mongodb::bson::{Document, RawArrayBuf, RawDocumentBuf, deserialize_from_docu
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use super::{Error, Mongo, WRITE_DEADLINE};
+use super::{DUPLICATE_KEY, Error, Mongo, WRITE_DEADLINE};
 
 /// A command is one BSON document, so it has a document's limit of 16 MiB.
 const MAX_STATEMENT_BYTES: usize = 16 * 1024 * 1024 - 4096;
@@ -50,6 +50,16 @@ impl Written {
         self.errors
             .pop()
             .map_or(Ok(self), |error| Err(error.into()))
+    }
+}
+
+impl ItemError {
+    /// Whether it is a duplicate key in the index on exactly `fields`.
+    pub fn is_duplicate_in(&self, fields: &[String]) -> bool {
+        let is_theirs = |key: &Document| {
+            key.len() == fields.len() && fields.iter().all(|field| key.contains_key(field))
+        };
+        self.code == DUPLICATE_KEY && self.key_pattern.as_ref().is_none_or(is_theirs)
     }
 }
 

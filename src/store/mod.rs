@@ -1,6 +1,8 @@
 //! The company collection.
 
 mod batch;
+mod check;
+pub mod dedupe;
 mod refusal;
 mod statements;
 mod target;

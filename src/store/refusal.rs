@@ -22,10 +22,8 @@ const PERMANENT: [i32; 13] = [
 
 /// Judges the failure of an upsert by key.
 pub fn judge(error: ItemError, key: &[String]) -> Result<Rejection, Error> {
-    let in_another_index = error.key_pattern.as_ref().is_some_and(|pattern| {
-        pattern.len() != key.len() || key.iter().any(|field| !pattern.contains_key(field))
-    });
-    if !(PERMANENT.contains(&error.code) || error.code == DUPLICATE_KEY && in_another_index) {
+    let in_another_index = error.code == DUPLICATE_KEY && !error.is_duplicate_in(key);
+    if !(in_another_index || PERMANENT.contains(&error.code)) {
         return Err(error.into());
     }
     let info = error

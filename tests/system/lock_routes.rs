@@ -60,7 +60,8 @@ async fn contenders_never_overlap_and_cause_no_duplicate_key_error() {
         .remove(0);
     contend(&Scene::on_mongo(mongod.url()).await, 5, async |_| {}).await;
     let log = mongod.log();
-    assert!(log.contains("findAndModify") && !log.contains("E11000"));
+    assert!(log.contains("findAndModify"));
+    assert_eq!(log.lines().find(|line| line.contains("E11000")), None);
 }
 
 #[tokio::test]
@@ -135,6 +136,12 @@ async fn a_database_error_is_unknown_and_the_same_token_recovers_the_grant() {
     let mongod = Mongod::replica_set("set", 1, &[]).await.remove(0);
     let scene = Scene::on_mongo(mongod.url() + "&w=1").await;
     let worker = scene.worker().await;
+    scene
+        .database
+        .collection("locks")
+        .insert_one(doc! {"name": "job", "locked": false})
+        .await
+        .unwrap();
     scene
         .database
         .run_command(doc! {"profile": 2})

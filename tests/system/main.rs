@@ -7,8 +7,11 @@
     reason = "a test fails by panicking"
 )]
 
+mod checking;
 mod clusters;
 mod commands;
+mod dead_letters;
+mod dedupe;
 mod files;
 mod forms;
 mod lock_routes;

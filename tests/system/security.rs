@@ -79,7 +79,7 @@ async fn mutual_tls_works_and_a_wrong_ca_host_name_or_client_is_refused() {
 }
 
 /// Servers that ask for a login, and a user on each with only what docs/deploy.md lists.
-async fn guarded_scene() -> (Scene, Mongod, Rabbit) {
+pub async fn guarded_scene() -> (Scene, Mongod, Rabbit) {
     let (mongod, rabbit) = (
         Mongod::standalone(&["--auth"]).await,
         Rabbit::started(&[]).await,

@@ -1,15 +1,21 @@
 //! A TCP proxy that stands for the network between the worker and a server.
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
+
+use super::until;
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     Open,
     Cut,
     Silent,
+    /// Until a request has these bytes.
+    Watching(&'static [u8]),
+    Holding,
 }
 
 pub struct Proxy {
@@ -28,7 +34,7 @@ impl Proxy {
             let mut connections = JoinSet::new();
             loop {
                 let (client, _) = listener.accept().await.unwrap();
-                connections.spawn(relay(client, server_port, states.subscribe()));
+                connections.spawn(relay(client, server_port, states.clone()));
             }
         });
         Self {
@@ -48,20 +54,53 @@ impl Proxy {
         self.state.send_replace(State::Silent);
     }
 
+    /// Holds back the next request that has these bytes, until `heal`.
+    pub fn hold(&self, bytes: &'static [u8]) {
+        self.state.send_replace(State::Watching(bytes));
+    }
+
+    pub async fn is_holding(&self) {
+        until("a request is held", async || {
+            *self.state.borrow() == State::Holding
+        })
+        .await;
+    }
+
     pub fn heal(&self) {
         self.state.send_replace(State::Open);
     }
 }
 
-async fn relay(mut client: TcpStream, server_port: u16, mut state: watch::Receiver<State>) {
+async fn relay(mut client: TcpStream, server_port: u16, state: watch::Sender<State>) {
     let Ok(mut server) = TcpStream::connect(("127.0.0.1", server_port)).await else {
         return;
     };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
+    let ((mut from_client, mut to_client), (mut from_server, mut to_server)) =
+        (client.split(), server.split());
+    let requests = async {
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok(count @ 1..) = from_client.read(&mut buffer).await {
+            let now = *state.borrow();
+            if matches!(now, State::Watching(bytes) if buffer[..count].windows(bytes.len()).any(|w| w == bytes))
+            {
+                state.send_replace(State::Holding);
+                let _ = state
+                    .subscribe()
+                    .wait_for(|state| *state == State::Open)
+                    .await;
+            }
+            let _ = to_server.write_all(&buffer[..count]).await;
+        }
+    };
+    let mut faults = state.subscribe();
     let silent = tokio::select! {
         biased;
-        fault = state.wait_for(|state| *state != State::Open) => fault.is_ok_and(|s| *s == State::Silent),
-        _ = tokio::io::copy_bidirectional(&mut client, &mut server) => false,
+        fault = faults.wait_for(|state| matches!(state, State::Cut | State::Silent)) => {
+            fault.is_ok_and(|state| *state == State::Silent)
+        }
+        () = requests => false,
+        _ = tokio::io::copy(&mut from_server, &mut to_client) => false,
     };
     if silent {
         std::future::pending::<()>().await;

@@ -1,0 +1,162 @@
+//! What `check` finds out about RabbitMQ.
+//!
+//! The broker checks permission before arguments. So a request with a bad argument shows whether
+//! it would be allowed, and can change nothing.
+
+use lapin::options::{
+    BasicConsumeOptions, BasicPublishOptions, ExchangeDeclareOptions, QueueDeclareOptions,
+};
+use lapin::types::{AMQPValue, FieldTable};
+use lapin::{BasicProperties, ExchangeKind};
+
+use super::error::{ACCESS_REFUSED, NOT_FOUND, in_time};
+use super::{Broker, Error, Link, Queue};
+use crate::finding::Finding;
+
+impl Broker {
+    pub async fn check(&self) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        let examined = async {
+            let link = Link::open(self, "check").await?;
+            link.examine(&mut findings).await?;
+            link.close().await;
+            Ok(())
+        };
+        match examined.await {
+            Ok(()) => {}
+            Err(error @ Error::Credentials(_)) => {
+                let remedy = "mend amqp.url, or give the user access to the vhost";
+                findings.push(Finding::fail("rabbitmq login", error, remedy));
+            }
+            Err(error) => {
+                let remedy = "start RabbitMQ, or mend amqp.url or the user's permissions";
+                findings.push(Finding::fail("rabbitmq", error, remedy));
+            }
+        }
+        findings
+    }
+}
+
+fn bad_argument(name: &str) -> FieldTable {
+    let mut arguments = FieldTable::default();
+    arguments.insert(name.into(), AMQPValue::LongString("not a number".into()));
+    arguments
+}
+
+fn is_refused<T>(outcome: Result<T, Error>) -> bool {
+    outcome.is_err_and(|error| error.is(ACCESS_REFUSED))
+}
+
+impl Link {
+    async fn examine(&self, findings: &mut Vec<Finding>) -> Result<(), Error> {
+        findings.push(Finding::ok("rabbitmq", "reached and logged in"));
+        findings.push(Finding::of_version(
+            "rabbitmq version",
+            &self.version,
+            [3, 10],
+            4,
+        ));
+
+        let mut lacking = Vec::new();
+        for (check, queue) in [("queue", Queue::Work), ("dead queue", Queue::Dead)] {
+            let name = self.broker.queue_name(queue);
+            findings.push(match self.look_at(queue).await? {
+                Some(state) if queue == Queue::Dead && state.ready > 0 => {
+                    let detail = format!("{name} holds {} dead letters", state.ready);
+                    Finding::warn(check, detail, "see them with `company-worker dead list`")
+                }
+                Some(state) => {
+                    Finding::ok(check, format_args!("{name} holds {} messages", state.ready))
+                }
+                None => {
+                    let declare = self.declare(
+                        queue,
+                        QueueDeclareOptions::durable(),
+                        bad_argument("x-message-ttl"),
+                    );
+                    lacking
+                        .extend(is_refused(declare.await).then(|| format!("configure on {name}")));
+                    Finding::warn(
+                        check,
+                        format_args!("{name} is missing"),
+                        "`run` declares it",
+                    )
+                }
+            });
+        }
+        lacking.extend(
+            is_refused(self.try_consuming().await)
+                .then(|| format!("read on {}", self.broker.queue)),
+        );
+        match self.try_publishing().await {
+            Err(Error::Unanswered) => findings.push(Finding::warn(
+                "rabbitmq alarm",
+                Error::Blocked,
+                "free memory or disk",
+            )),
+            outcome => lacking.extend(is_refused(outcome).then(|| "write on amq.default".into())),
+        }
+        findings.push(if lacking.is_empty() {
+            Finding::ok("rabbitmq permissions", "sufficient")
+        } else {
+            let detail = format!("the user lacks {}", lacking.join(", "));
+            Finding::fail(
+                "rabbitmq permissions",
+                detail,
+                "grant it with `rabbitmqctl set_permissions`",
+            )
+        });
+
+        if let Some((exchange, _)) = &self.broker.binding {
+            let passive = ExchangeDeclareOptions {
+                passive: true,
+                ..Default::default()
+            };
+            let (channel, kind) = (self.channel().await?, ExchangeKind::Direct);
+            findings.push(
+                match in_time(channel.exchange_declare(
+                    exchange.clone(),
+                    kind,
+                    passive,
+                    FieldTable::default(),
+                ))
+                .await
+                {
+                    Err(error) if error.is(NOT_FOUND) => Finding::fail(
+                        "exchange",
+                        format_args!("{exchange} is missing"),
+                        "declare it, or mend amqp.exchange",
+                    ),
+                    found => found
+                        .map(|()| Finding::ok("exchange", format_args!("{exchange} exists")))?,
+                },
+            );
+        }
+        Ok(())
+    }
+
+    async fn try_consuming(&self) -> Result<(), Error> {
+        let (channel, queue) = (self.channel().await?, self.broker.queue.clone());
+        let consume = channel.basic_consume(
+            queue,
+            "".into(),
+            BasicConsumeOptions::default(),
+            bad_argument("x-priority"),
+        );
+        in_time(consume).await.map(drop)
+    }
+
+    async fn try_publishing(&self) -> Result<(), Error> {
+        let channel = self.channel().await?;
+        in_time(channel.confirm_select(Default::default())).await?;
+        let properties = BasicProperties::default().with_expiration("not a number".into());
+        let publish = channel.basic_publish(
+            "".into(),
+            "".into(),
+            BasicPublishOptions::default(),
+            b"",
+            properties,
+        );
+        in_time(in_time(publish).await?).await.map(drop)
+    }
+}

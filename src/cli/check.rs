@@ -1,0 +1,39 @@
+use std::process::ExitCode;
+
+use serde_json::json;
+
+use super::output::{Format, printable};
+use super::success_if;
+use crate::finding::{Finding, Status};
+use crate::settings::Settings;
+
+pub async fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
+    let store = settings.store();
+    let (broker, database) = tokio::join!(settings.broker.check(), store.check());
+    // Settings that are not valid end every command before it starts.
+    let mut findings = vec![Finding::ok("settings", "valid")];
+    findings.extend(broker.into_iter().chain(database));
+
+    for finding in &findings {
+        let Finding { check, detail, .. } = finding;
+        let status = match finding.status {
+            Status::Ok => "ok",
+            Status::Warn => "warn",
+            Status::Fail => "FAIL",
+        };
+        let remedy = finding
+            .remedy
+            .as_ref()
+            .map(|remedy| format!(" -> {remedy}"));
+        let line = format!(
+            "{status:<4}  {check:<20}  {detail}{}",
+            remedy.unwrap_or_default()
+        );
+        format.report(json!(finding), printable(&line))?;
+    }
+    Ok(success_if(
+        findings
+            .iter()
+            .all(|finding| finding.status != Status::Fail),
+    ))
+}

@@ -1,0 +1,83 @@
+//! Sorts entries through temporary files, so that memory does not grow with the collection.
+//!
+//! The server cannot group by the clean key, and a report must not need to write to it.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
+
+use anyhow::Context;
+use itertools::Itertools;
+use mongodb::bson::{self, Bson};
+use serde::{Deserialize, Serialize};
+
+use crate::record::Key;
+
+const RUN_LENGTH: usize = 50_000;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Entry {
+    /// Empty for a document with no usable key.
+    pub key: Key,
+    /// The rank of its `_id`.
+    pub age: i64,
+    pub id: Bson,
+    pub is_clean: bool,
+}
+
+impl Entry {
+    fn order(&self, other: &Self) -> std::cmp::Ordering {
+        (&self.key, self.age).cmp(&(&other.key, other.age))
+    }
+}
+
+#[derive(Default)]
+pub struct Sorter {
+    runs: Vec<File>,
+    newest: Vec<Entry>,
+}
+
+impl Sorter {
+    pub fn push(&mut self, entry: Entry) -> anyhow::Result<()> {
+        if self.newest.len() == RUN_LENGTH {
+            self.spill()
+                .context("cannot write a temporary file; point TMPDIR at a folder with room")?;
+        }
+        self.newest.push(entry);
+        Ok(())
+    }
+
+    fn spill(&mut self) -> anyhow::Result<()> {
+        let mut run = BufWriter::new(tempfile::tempfile()?);
+        self.newest.sort_unstable_by(Entry::order);
+        for entry in self.newest.drain(..) {
+            run.write_all(&bson::serialize_to_vec(&entry)?)?;
+        }
+        self.runs.push(run.into_inner()?);
+        Ok(())
+    }
+
+    /// By key, and oldest first within one. May be called again.
+    pub fn sorted(&mut self) -> anyhow::Result<impl Iterator<Item = anyhow::Result<Entry>>> {
+        type Run<'a> = Box<dyn Iterator<Item = anyhow::Result<Entry>> + 'a>;
+        self.newest.sort_unstable_by(Entry::order);
+        let mut runs: Vec<Run> = vec![Box::new(self.newest.iter().cloned().map(Ok))];
+        for mut file in &self.runs {
+            file.rewind()?;
+            let mut reader = BufReader::new(file);
+            runs.push(Box::new(std::iter::from_fn(move || {
+                read(&mut reader).transpose()
+            })));
+        }
+        Ok(runs.into_iter().kmerge_by(|a, b| match (a, b) {
+            (Ok(a), Ok(b)) => a.order(b).is_lt(),
+            _ => a.is_err(),
+        }))
+    }
+}
+
+fn read(run: &mut impl BufRead) -> anyhow::Result<Option<Entry>> {
+    if run.fill_buf()?.is_empty() {
+        return Ok(None);
+    }
+    Ok(Some(bson::deserialize_from_reader(run)?))
+}
