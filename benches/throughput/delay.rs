@@ -1,0 +1,158 @@
+//! The time from publishing a message until a majority read finds its document.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use mongodb::bson::doc;
+use mongodb::options::ReadConcern;
+use tokio::time::sleep;
+
+use crate::rig::{QUEUE, Rig, document, open_channel, publish};
+use crate::worker::Worker;
+use crate::workload::{Record, Workload, company};
+use crate::{header, median, quantile};
+
+const LONE_MESSAGES: usize = 300;
+const IDLE: Duration = Duration::from_millis(10);
+const LOAD_SECONDS: f64 = 5.0;
+/// Past the numbers of the background load.
+const FIRST_PROBE: usize = 1 << 40;
+
+pub async fn report(rig: &Rig, rounds: u8, load_rate: f64) -> Result<()> {
+    let mut results = Vec::new();
+    for _ in 0..rounds {
+        results.push([
+            by_hand(rig).await?,
+            lone(rig).await?,
+            under_load(rig, load_rate).await?,
+        ]);
+    }
+    let names = [
+        "a client that publishes, gets, reads and inserts".into(),
+        "a lone message, idle worker".into(),
+        format!("among {load_rate:.0} messages/s"),
+    ];
+    header(&[
+        "publish to readable, ms",
+        "median",
+        "99th percentile",
+        "median ÷ first row",
+    ]);
+    for (place, name) in names.iter().enumerate() {
+        let at = |round: &[Vec<f64>; 3], place: usize, share| quantile(round[place].clone(), share);
+        let [middle, tail] =
+            [0.5, 0.99].map(|share| median(&results, |round| at(round, place, share)));
+        let ratio = median(&results, |round| at(round, place, 0.5) / at(round, 0, 0.5));
+        println!("| {name} | {middle:.1} | {tail:.1} | {ratio:.2} |");
+    }
+    Ok(())
+}
+
+async fn is_readable(rig: &Rig, record: &Record) -> Result<bool> {
+    let companies = rig.companies();
+    let found = companies
+        .find_one(doc! {"name": &record.name})
+        .read_concern(ReadConcern::majority());
+    Ok(found.await?.is_some())
+}
+
+async fn reset(rig: &Rig) -> Result<()> {
+    rig.fill_collection(&[]).await?;
+    rig.fill_queue(&[]).await
+}
+
+/// Times `trip` for one new company after another, with a rest between, while `more` says so.
+async fn sample(
+    more: impl Fn(usize) -> bool,
+    trip: impl AsyncFn(&Record) -> Result<()>,
+) -> Result<Vec<f64>> {
+    let mut millis = Vec::new();
+    while more(millis.len()) {
+        sleep(IDLE).await;
+        let (record, began) = (company(FIRST_PROBE + millis.len()), Instant::now());
+        trip(&record).await?;
+        millis.push(began.elapsed().as_secs_f64() * 1000.0);
+    }
+    Ok(millis)
+}
+
+async fn by_hand(rig: &Rig) -> Result<Vec<f64>> {
+    reset(rig).await?;
+    let trip = async |record: &Record| {
+        publish(&rig.channel, &serde_json::to_vec(record)?)
+            .await?
+            .await?;
+        let got = rig
+            .channel
+            .basic_get(QUEUE.into(), Default::default())
+            .await?
+            .context("no message")?;
+        ensure!(!is_readable(rig, record).await?, "the name is not new");
+        rig.companies().insert_one(document(record)).await?;
+        got.ack(Default::default()).await?;
+        Ok(())
+    };
+    sample(|taken| taken < LONE_MESSAGES, trip).await
+}
+
+async fn through_worker(rig: &Rig, record: &Record, poll: Duration) -> Result<()> {
+    publish(&rig.channel, &serde_json::to_vec(record)?)
+        .await?
+        .await?;
+    while !is_readable(rig, record).await? {
+        // Tokio's timer cannot wait less than a millisecond.
+        std::thread::sleep(poll);
+    }
+    Ok(())
+}
+
+async fn idle_worker(rig: &Rig) -> Result<Worker> {
+    reset(rig).await?;
+    let mut worker = Worker::start(rig)?;
+    while worker.metric("ready")? == 0 {
+        sleep(IDLE).await;
+    }
+    Ok(worker)
+}
+
+async fn lone(rig: &Rig) -> Result<Vec<f64>> {
+    let worker = idle_worker(rig).await?;
+    let trip =
+        async |record: &Record| through_worker(rig, record, Duration::from_micros(100)).await;
+    let millis = sample(|taken| taken < LONE_MESSAGES, trip).await?;
+    worker.stop().await?;
+    Ok(millis)
+}
+
+async fn under_load(rig: &Rig, rate: f64) -> Result<Vec<f64>> {
+    let bodies = Workload::all_new((rate * LOAD_SECONDS) as usize).bodies;
+    let (mut worker, messages) = (idle_worker(rig).await?, bodies.len());
+    let channel = open_channel(&rig.amqp_url).await?;
+    let load = tokio::spawn(async move {
+        let began = tokio::time::Instant::now();
+        for (chunk, number) in bodies.chunks(50).zip(0..) {
+            tokio::time::sleep_until(began + Duration::from_secs_f64(50.0 / rate) * number).await;
+            futures_util::future::try_join_all(chunk.iter().map(|body| publish(&channel, body)))
+                .await?;
+        }
+        let seconds = began.elapsed().as_secs_f64();
+        ensure!(
+            seconds < LOAD_SECONDS * 1.1,
+            "the load took {seconds:.1} s, so it missed its rate"
+        );
+        Ok(())
+    });
+    let trip = async |record: &Record| through_worker(rig, record, Duration::from_millis(1)).await;
+    let millis = sample(|_| !load.is_finished(), trip).await?;
+    load.await??;
+    while worker.metric("messages_acked_total")? < messages + millis.len() {
+        sleep(IDLE).await;
+    }
+    worker.stop().await?;
+    let stored = rig.companies().count_documents(doc! {}).await?;
+    ensure!(
+        stored as usize == messages + millis.len(),
+        "documents are missing"
+    );
+    Ok(millis)
+}

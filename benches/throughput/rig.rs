@@ -1,0 +1,234 @@
+//! The servers: sets them up for a run, measures them, and checks what they hold afterwards.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use futures_util::TryStreamExt;
+use itertools::Itertools;
+use lapin::options::QueueDeclareOptions;
+use lapin::types::{AMQPValue, FieldTable};
+use lapin::{BasicProperties, Channel, Connection, PublisherConfirm};
+use mongodb::bson::{DateTime, Document, doc};
+use mongodb::{Client, Collection, Database};
+
+use crate::workload::{Record, Workload};
+
+pub const QUEUE: &str = "companies";
+
+pub struct Rig {
+    pub amqp_url: String,
+    pub mongo_url: String,
+    pub database: Database,
+    pub channel: Channel,
+    /// Of mongod and of the broker.
+    pids: [String; 2],
+}
+
+/// CPU is in microseconds a message.
+#[derive(Default)]
+pub struct Run {
+    pub rate: f64,
+    pub mongod_cpu: f64,
+    pub broker_cpu: f64,
+    pub worker_cpu: f64,
+    pub peak_mib: f64,
+}
+
+pub fn cpu_micros(pid: &str) -> Result<f64> {
+    const TICK_MICROS: f64 = 10_000.0;
+    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
+    let user_and_system = stat
+        .rsplit(')')
+        .next()
+        .unwrap_or_default()
+        .split(' ')
+        .skip(12)
+        .take(2);
+    Ok(user_and_system
+        .map(str::parse::<f64>)
+        .sum::<Result<f64, _>>()?
+        * TICK_MICROS)
+}
+
+pub fn stamp(record: &Record) -> Option<DateTime> {
+    record
+        .observed_at
+        .map(|time| DateTime::from_millis(time.as_millisecond()))
+}
+
+pub fn document(record: &Record) -> Document {
+    let abbs = record.abbs.clone().unwrap_or_default();
+    let mut document = doc! {"name": &record.name, "abbs": abbs, "source": &record.source};
+    document.extend(stamp(record).map(|time| ("abbs_observed_at".to_owned(), time.into())));
+    document
+}
+
+impl Rig {
+    pub async fn connect() -> Result<Self> {
+        let variable = |name| std::env::var(name).context("run this with scripts/bench");
+        let host = format!("127.0.0.1:{}", variable("TEST_MONGO_PORT")?);
+        let mongo_url = format!("mongodb://{host}/?directConnection=true&retryWrites=false");
+        let client = Client::with_uri_str(format!("{mongo_url}&w=majority&journal=true")).await?;
+        let admin = client.database("admin");
+        let set = doc! {"_id": "test", "members": [{"_id": 0, "host": host}]};
+        // It fails harmlessly if the set exists; any other failure shows at the first write.
+        let mut starting = admin
+            .run_command(doc! {"replSetInitiate": set})
+            .await
+            .is_ok();
+        while starting {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            starting = !admin
+                .run_command(doc! {"hello": 1})
+                .await?
+                .get_bool("isWritablePrimary")?;
+        }
+
+        let amqp_url = format!("amqp://127.0.0.1:{}/%2f", variable("TEST_AMQP_PORT")?);
+        let channel = open_channel(&amqp_url).await?;
+        channel.confirm_select(Default::default()).await?;
+        let dir = variable("TEST_DIR")?;
+        let pid = |server| {
+            std::fs::read_to_string(format!("{dir}/{server}/pid")).map(|pid| pid.trim().into())
+        };
+        Ok(Self {
+            amqp_url,
+            mongo_url,
+            database: client.database("companies"),
+            channel,
+            pids: [pid("mongod")?, pid("rabbitmq")?],
+        })
+    }
+
+    pub fn companies(&self) -> Collection<Document> {
+        self.database.collection("companies")
+    }
+
+    pub async fn fill_collection(&self, records: &[Record]) -> Result<()> {
+        self.companies().drop().await?;
+        let index = doc! {"key": {"name": 1}, "name": "name_unique", "unique": true};
+        self.database
+            .run_command(doc! {"createIndexes": "companies", "indexes": [index]})
+            .await?;
+        for chunk in records.chunks(5000) {
+            self.companies()
+                .insert_many(chunk.iter().map(document))
+                .await?;
+        }
+        Ok(())
+    }
+
+    pub async fn fill_queue(&self, bodies: &[Vec<u8>]) -> Result<()> {
+        self.channel
+            .queue_delete(QUEUE.into(), Default::default())
+            .await?;
+        let mut quorum = FieldTable::default();
+        quorum.insert(
+            "x-queue-type".into(),
+            AMQPValue::LongString("quorum".into()),
+        );
+        self.channel
+            .queue_declare(QUEUE.into(), QueueDeclareOptions::durable(), quorum)
+            .await?;
+        for chunk in bodies.chunks(5000) {
+            let mut confirms = Vec::new();
+            for body in chunk {
+                confirms.push(publish(&self.channel, body).await?);
+            }
+            for confirm in confirms {
+                ensure!(confirm.await?.is_ack(), "the broker refused a message");
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn measure(
+        &self,
+        messages: usize,
+        work: impl Future<Output = Result<()>>,
+    ) -> Result<Run> {
+        let cpu =
+            || Ok::<_, anyhow::Error>([cpu_micros(&self.pids[0])?, cpu_micros(&self.pids[1])?]);
+        let (before, began) = (cpu()?, Instant::now());
+        work.await?;
+        let (seconds, after, messages) = (began.elapsed().as_secs_f64(), cpu()?, messages as f64);
+        Ok(Run {
+            rate: messages / seconds,
+            mongod_cpu: (after[0] - before[0]) / messages,
+            broker_cpu: (after[1] - before[1]) / messages,
+            ..Run::default()
+        })
+    }
+
+    /// Parallel writers may apply the records of one name in any order, which can change `abbs`.
+    pub async fn check_collection(&self, workload: &Workload, in_order: bool) -> Result<()> {
+        let mut expected = workload.expected();
+        let repeats = workload
+            .records
+            .iter()
+            .map(|record| record.name.as_str())
+            .counts();
+        let mut stored = self
+            .companies()
+            .clone_with_type::<Record>()
+            .find(doc! {})
+            .await?;
+        while let Some(Record {
+            name, abbs, source, ..
+        }) = stored.try_next().await?
+        {
+            let (right_abbs, sources) = expected
+                .remove(name.as_str())
+                .context("a surplus document")?;
+            let is_ambiguous = !in_order && repeats.get(name.as_str()) > Some(&1);
+            ensure!(
+                is_ambiguous || abbs.unwrap_or_default() == right_abbs,
+                "wrong abbs for {name}"
+            );
+            ensure!(
+                source.iter().sorted().eq(&sources),
+                "wrong sources for {name}"
+            );
+        }
+        ensure!(
+            expected.is_empty(),
+            "{} documents are missing",
+            expected.len()
+        );
+        Ok(())
+    }
+
+    pub async fn check_queue_is_empty(&self) -> Result<()> {
+        let passive = QueueDeclareOptions::default().passive();
+        let queue = self
+            .channel
+            .queue_declare(QUEUE.into(), passive, FieldTable::default())
+            .await?;
+        ensure!(
+            queue.message_count() == 0,
+            "{} messages are left",
+            queue.message_count()
+        );
+        Ok(())
+    }
+}
+
+pub async fn open_channel(url: &str) -> Result<Channel> {
+    Ok(Connection::connect(url, Default::default())
+        .await?
+        .create_channel()
+        .await?)
+}
+
+pub async fn publish(channel: &Channel, body: &[u8]) -> Result<PublisherConfirm> {
+    let persistent = BasicProperties::default().with_delivery_mode(2);
+    Ok(channel
+        .basic_publish(
+            "".into(),
+            QUEUE.into(),
+            Default::default(),
+            body,
+            persistent,
+        )
+        .await?)
+}
