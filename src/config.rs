@@ -14,6 +14,7 @@ const ENV_PREFIX: &str = "COMPANY_WORKER";
 
 /// Defaults, then the file, then the environment.
 pub fn load<T: DeserializeOwned>(file: Option<&Path>) -> anyhow::Result<T> {
+    check_environment()?;
     let mut layers = Config::builder();
     if let Some(path) = file {
         let text = read_text(path)?;
@@ -24,6 +25,22 @@ pub fn load<T: DeserializeOwned>(file: Option<&Path>) -> anyhow::Result<T> {
         .build()
         .and_then(Config::try_deserialize)
         .map_err(|error| anyhow!(without_values(&error)))
+}
+
+/// A variable named after a whole section would silently undo that section's others, or be undone.
+fn check_environment() -> anyhow::Result<()> {
+    let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().to_uppercase());
+    let ours: Vec<_> = names
+        .filter(|name| name.starts_with(&format!("{ENV_PREFIX}__")))
+        .collect();
+    let is_section = |name: &&String| {
+        ours.iter()
+            .any(|other| other.starts_with(&format!("{name}__")))
+    };
+    match ours.iter().find(is_section) {
+        Some(name) => bail!("{name} names a section, not a key"),
+        None => Ok(()),
+    }
 }
 
 /// Parsers quote the line or the value that they stumbled on, and it may hold a password.

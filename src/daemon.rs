@@ -43,8 +43,8 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
 
     tokio::select! {
         () = stop_signal() => {}
-        error = first_end(&mut services) => return Err(error),
-        error = first_end(&mut consumers) => return Err(error),
+        error = first_failure(&mut services) => return Err(error),
+        error = first_failure(&mut consumers) => return Err(error),
     }
     info!("draining");
     stop.cancel();
@@ -67,11 +67,14 @@ fn exit_on_panic() {
     }));
 }
 
-async fn first_end(tasks: &mut Tasks) -> anyhow::Error {
-    match tasks.join_next().await {
-        Some(Ok(Err(error))) => error,
-        _ => anyhow!("a task ended unexpectedly"),
+/// A service ends quietly only in the wake of its consumers, whose error is the cause.
+async fn first_failure(tasks: &mut Tasks) -> anyhow::Error {
+    while let Some(ended) = tasks.join_next().await {
+        if let Err(error) = ended.unwrap_or_else(|error| Err(error.into())) {
+            return error;
+        }
     }
+    anyhow!("all tasks ended unexpectedly")
 }
 
 /// One task's failure does not cut the others' drain short.

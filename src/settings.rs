@@ -58,3 +58,48 @@ impl Settings {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SAMPLE: &str = include_str!("../config/company-worker.toml");
+
+    fn load(toml: &str) -> anyhow::Result<Sections> {
+        let file = tempfile::NamedTempFile::new()?;
+        std::fs::write(&file, toml)?;
+        config::load(Some(file.path()))
+    }
+
+    #[test]
+    fn the_sample_file_has_every_key_and_no_other() {
+        let is_setting = |line: &&str| line.split(' ').nth(1) == Some("=");
+        let uncomment =
+            |line: &'static str| line.strip_prefix("# ").filter(is_setting).unwrap_or(line);
+        load(&SAMPLE.lines().map(uncomment).collect::<Vec<_>>().join("\n")).unwrap();
+
+        for section in SAMPLE.split("\n[").skip(1) {
+            let name = section.split(']').next().unwrap();
+            // The error for an unknown key lists the known ones.
+            let error = load(&format!("{name}.unknown = 1"))
+                .err()
+                .unwrap()
+                .to_string();
+            let known = error
+                .split("expected")
+                .nth(1)
+                .unwrap()
+                .split(" for key")
+                .next()
+                .unwrap();
+            for key in known
+                .split('`')
+                .skip(1)
+                .step_by(2)
+                .filter(|key| *key != "fields")
+            {
+                assert!(section.contains(&format!("# {key} = ")), "{name}.{key}");
+            }
+        }
+    }
+}

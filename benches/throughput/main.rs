@@ -11,7 +11,7 @@ mod workload;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Parser, ValueEnum};
 
 use rig::{Rig, Run};
@@ -32,6 +32,9 @@ struct Args {
     /// Run only these parts
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
+    /// Of the standard workloads, only those with one of these in their name
+    #[arg(long, value_delimiter = ',')]
+    workloads: Vec<String>,
     /// Draw the rates into this SVG file
     #[arg(long)]
     chart: Option<PathBuf>,
@@ -88,10 +91,13 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-/// Returns the worker's highest rate with all names new.
+/// Returns the worker's rate on the first workload.
 async fn rates(rig: &Rig, args: &Args) -> Result<f64> {
     let caller = PathBuf::from(std::env::var_os("BENCH_CALLER_DIR").unwrap_or_default());
     let mut workloads = Workload::standard(args.messages);
+    workloads.retain(|w| {
+        args.workloads.is_empty() || args.workloads.iter().any(|part| w.name.contains(part))
+    });
     for file in &args.files {
         workloads.push(Workload::of_file(&caller.join(file))?);
     }
@@ -148,7 +154,7 @@ async fn rates(rig: &Rig, args: &Args) -> Result<f64> {
     if let Some(path) = &args.chart {
         std::fs::write(Path::new(&caller).join(path), chart::draw(&bars))?;
     }
-    Ok(bars[0].1[0])
+    Ok(bars.first().context("no workload has such a name")?.1[0])
 }
 
 async fn scale(rig: &Rig, args: &Args) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::net::TcpListener;
 use std::process::Stdio;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::signal::{Signal, kill};
@@ -90,9 +90,16 @@ pub async fn run(rig: &Rig, workload: &Workload, replicas: usize) -> Result<Run>
         workers = (0..replicas)
             .map(|_| Worker::start(rig))
             .collect::<Result<_>>()?;
-        let mut acked = 0;
+        let (mut acked, began) = (0, Instant::now());
         while acked < messages {
-            tokio::time::sleep(Duration::from_millis(25)).await;
+            // Asking costs CPU too, so it gets frequent only near the end.
+            let left = began
+                .elapsed()
+                .mul_f64((messages - acked) as f64 / acked.max(1) as f64);
+            tokio::time::sleep(
+                (left / 3).clamp(Duration::from_millis(5), Duration::from_millis(100)),
+            )
+            .await;
             acked = workers
                 .iter_mut()
                 .map(|w| w.metric("messages_acked_total"))

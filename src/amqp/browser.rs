@@ -25,6 +25,8 @@ pub struct Browser {
     channel: Channel,
     /// Letters that arrive later are left alone, so a replay ends even if they are its own.
     pub total: u32,
+    /// The queue has the arguments that we give it. Someone else's may have any delivery limit.
+    is_ours: bool,
     seen: u32,
     /// For each page, the tags that are not acked.
     held: Vec<BTreeSet<u64>>,
@@ -32,8 +34,15 @@ pub struct Browser {
 
 impl Browser {
     pub async fn open(link: Link) -> Result<Self, Error> {
+        let total = link.look_at(Queue::Dead).await?.unwrap_or_default().ready;
+        let is_ours = total == 0 || link.declare_our_way(Queue::Dead).await.unwrap_or(false);
+        // Before the first letter is taken, since taking it already counts against it.
+        if !is_ours && let Some(hindrance) = link.publishing_hindrance().await {
+            return Err(Error::CannotRenew(Box::new(hindrance)));
+        }
         Ok(Self {
-            total: link.look_at(Queue::Dead).await?.unwrap_or_default().ready,
+            total,
+            is_ours,
             channel: link.channel().await?,
             link,
             seen: 0,
@@ -77,17 +86,15 @@ impl Browser {
     }
 
     /// Whether returning these letters could bring them near the queue's delivery limit.
-    pub async fn would_age_out(&self, letters: &[Letter]) -> bool {
-        match letters.iter().map(Letter::returns).max().unwrap_or(0) {
-            0 => false,
-            SAFE_RETURNS_IN_OUR_QUEUE.. => true,
-            // Someone else's queue may have any limit.
-            _ => !self
-                .link
-                .declare_our_way(Queue::Dead)
-                .await
-                .unwrap_or(false),
-        }
+    pub fn would_age_out(&self, letters: &[Letter]) -> bool {
+        let safe_returns = if self.is_ours {
+            SAFE_RETURNS_IN_OUR_QUEUE
+        } else {
+            1
+        };
+        letters
+            .iter()
+            .any(|letter| letter.returns() >= safe_returns)
     }
 
     /// Takes letters of the latest page.

@@ -88,13 +88,14 @@ impl Link {
             is_refused(self.try_consuming().await)
                 .then(|| format!("read on {}", self.broker.queue)),
         );
-        match self.try_publishing().await {
-            Err(Error::Unanswered) => findings.push(Finding::warn(
+        match self.publishing_hindrance().await {
+            Some(Error::Blocked) => findings.push(Finding::warn(
                 "rabbitmq alarm",
                 Error::Blocked,
                 "free memory or disk",
             )),
-            outcome => lacking.extend(is_refused(outcome).then(|| "write on amq.default".into())),
+            Some(_) => lacking.push("write on amq.default".into()),
+            None => {}
         }
         findings.push(if lacking.is_empty() {
             Finding::ok("rabbitmq permissions", "sufficient")
@@ -144,6 +145,20 @@ impl Link {
             bad_argument("x-priority"),
         );
         in_time(consume).await.map(drop)
+    }
+
+    pub(super) async fn publishing_hindrance(&self) -> Option<Error> {
+        // On a connection of its own, which an alarm would block.
+        let attempt = async {
+            Self::open(&self.broker, "check")
+                .await?
+                .try_publishing()
+                .await
+        };
+        match attempt.await.err()? {
+            Error::Unanswered => Some(Error::Blocked),
+            error => error.is(ACCESS_REFUSED).then_some(error),
+        }
     }
 
     async fn try_publishing(&self) -> Result<(), Error> {

@@ -26,6 +26,10 @@ pub enum Error {
     NotTaken(String),
     #[error("RabbitMQ cancelled the subscription: the queue is gone or has moved")]
     Cancelled,
+    #[error(
+        "reading this dead queue could use up its delivery limit unless its letters can be published anew: {0}"
+    )]
+    CannotRenew(Box<Self>),
     #[error("RabbitMQ connection: {0}")]
     Connection(String),
 }

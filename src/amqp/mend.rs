@@ -13,8 +13,11 @@ use futures_io::{AsyncRead, AsyncWrite};
 const READ_BYTES: usize = 64 * 1024;
 /// A type, a channel and a length stand before a frame's payload, and an end mark after it.
 const FRAME_HEAD: usize = 7;
+/// RabbitMQ's default, beyond which lapin drops the connection.
+const FRAME_MAX: usize = 128 * 1024;
 const METHOD_FRAME: u8 = 1;
 const HEADER_FRAME: u8 = 2;
+const HEADERS_BIT: usize = 13;
 const MAX_DEPTH: usize = lapin::types::MAX_FIELD_NESTING / 2;
 
 pub struct Mended<S> {
@@ -65,7 +68,13 @@ impl<S: AsyncRead + Unpin> AsyncRead for Mended<S> {
             {
                 this.version
                     .get_or_init(|| version_in(rest).unwrap_or_default());
-                this.mended += length;
+                let cut = if length > FRAME_MAX {
+                    drop_headers(rest).unwrap_or(0)
+                } else {
+                    0
+                };
+                this.filled -= cut;
+                this.mended += length - cut;
             }
         }
         let count = out.len().min(this.filled.min(this.mended) - this.taken);
@@ -116,6 +125,28 @@ fn mend_frame(bytes: &mut [u8]) -> Option<usize> {
     Some(FRAME_HEAD + length + 1)
 }
 
+/// Empties the headers of a header frame, which the broker's own can push over the limit.
+/// Returns by how much `bytes` have shrunk.
+fn drop_headers(bytes: &mut [u8]) -> Option<usize> {
+    let total = bytes.len();
+    let mut frame = Cursor(bytes);
+    (frame.take(3)?[0] == HEADER_FRAME).then_some(())?;
+    let length = frame.length(4)?;
+    frame.take(12)?;
+    let present = frame.length(2)?;
+    for _ in (14..16).filter(|bit| present >> bit & 1 == 1) {
+        frame.text()?;
+    }
+    (present >> HEADERS_BIT & 1 == 1).then_some(())?;
+    let cut = frame.sized(4)?.len();
+    let shorter = u32::try_from(length.checked_sub(cut)?).ok()?;
+    let end = total - frame.0.len();
+    bytes[3..FRAME_HEAD].copy_from_slice(&shorter.to_be_bytes());
+    bytes[end - cut - 4..end - cut].fill(0);
+    bytes.copy_within(end.., end - cut);
+    Some(cut)
+}
+
 /// Walks a payload. `None` means that it is not as expected, which is left to lapin.
 struct Cursor<'a>(&'a mut [u8]);
 
@@ -162,7 +193,7 @@ impl<'a> Cursor<'a> {
         let present = self.length(2)?;
         for bit in (2..16).rev().filter(|bit| present >> bit & 1 == 1) {
             match bit {
-                13 => Cursor(self.sized(4)?).table(0)?,
+                HEADERS_BIT => Cursor(self.sized(4)?).table(0)?,
                 11 | 12 => _ = self.take(1)?,
                 6 => _ = self.take(8)?,
                 _ => self.text()?,

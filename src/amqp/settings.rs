@@ -152,6 +152,8 @@ fn parse_url(url: &str) -> anyhow::Result<AMQPUri> {
     if uri.vhost.is_empty() {
         uri.vhost = "/".into();
     }
+    // A smaller frame could not hold every message's headers.
+    uri.query.frame_max = None;
     uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
     Ok(uri)
 }

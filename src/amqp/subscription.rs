@@ -135,6 +135,11 @@ impl Subscription {
         Ok(())
     }
 
+    /// Deleting an exchange takes its bindings with it, and tells no consumer.
+    pub async fn keep_bound(&self) -> Result<(), Error> {
+        self.link.bind().await
+    }
+
     pub async fn cancel(&mut self) -> Result<(), Error> {
         self.cancelled = true;
         let tag = self.deliveries.tag();

@@ -115,7 +115,7 @@ async fn visit_pages(
     // Letters near a delivery limit are renewed by a trip to the back of the queue. All of them
     // go, which keeps their order; the oldest, on the first page, have been returned the most.
     let mut renewer = None;
-    if browser.would_age_out(&page).await {
+    if browser.would_age_out(&page) {
         renewer = Some(Publisher::open(broker, Queue::Dead).await?);
     }
     let (mut replayer, mut bar) = (None, indicatif::ProgressBar::hidden());
@@ -127,7 +127,7 @@ async fn visit_pages(
     }
 
     let (mut count, limit) = (0, choice.limit.unwrap_or(usize::MAX));
-    let mut printed = Ok(());
+
     while !page.is_empty() {
         bar.inc(page.len() as u64);
         let (mut chosen, mut staying) = (Vec::new(), Vec::new());
@@ -136,8 +136,8 @@ async fn visit_pages(
             count += usize::from(is_chosen);
             match action {
                 Action::List(format) => {
-                    if is_chosen && printed.is_ok() {
-                        printed = print(&letter, format, &decoder);
+                    if is_chosen {
+                        print(&letter, format, &decoder)?;
                     }
                     staying.push(letter);
                 }
@@ -157,7 +157,7 @@ async fn visit_pages(
     for publisher in replayer.into_iter().chain(renewer) {
         publisher.close().await;
     }
-    printed.map(|()| count)
+    Ok(count)
 }
 
 impl Choice {

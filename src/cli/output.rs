@@ -20,7 +20,11 @@ pub struct ReaderLeft;
 
 impl Format {
     pub fn report(self, json: Value, text: impl Display) -> anyhow::Result<()> {
-        if self.json { line(json) } else { line(text) }
+        match if self.json { line(json) } else { line(text) } {
+            // The command goes on, so that its exit code still tells its outcome.
+            Err(error) if error.is::<ReaderLeft>() => Ok(()),
+            written => written,
+        }
     }
 }
 

@@ -189,6 +189,7 @@ impl Reader {
                 max_row_bytes: self.worker.max_bytes,
                 remark: &remark,
             };
+            let mut is_empty = true;
             let failure =
                 match open(path).and_then(|input| file::read(bar.wrap_read(input), &options)) {
                     Err(error) => Some(error),
@@ -197,6 +198,7 @@ impl Reader {
                             Ok(Some(row)) => row,
                             end => break end.err().map(Into::into),
                         };
+                        is_empty = false;
                         match row.content.and_then(|record| self.finish(record)) {
                             Ok((record, body)) => sink(record, body)?,
                             Err(rejection) => {
@@ -209,6 +211,8 @@ impl Reader {
             if let Some(error) = failure {
                 remark(format!("{error:#}"));
                 faults.bad_files += 1;
+            } else if is_empty {
+                remark("holds no records".into());
             }
         }
         Ok(faults)

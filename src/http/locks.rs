@@ -60,7 +60,9 @@ fn enter(places: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, Refusal> {
 impl From<lock::Error> for Refusal {
     fn from(error: lock::Error) -> Self {
         let status = match error {
-            lock::Error::Duplicates(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            lock::Error::Duplicates(_) | lock::Error::Expiring(_) => {
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
             lock::Error::Unknown(_) => StatusCode::SERVICE_UNAVAILABLE,
         };
         Self::new(status, error)

@@ -39,6 +39,7 @@ struct Lane {
     ingest: Arc<Ingest>,
     target: watch::Receiver<Option<Target>>,
     condition: Condition,
+    all_were_new: bool,
 }
 
 /// Starts a lane for each condition.
@@ -54,6 +55,7 @@ pub fn start(
             ingest: ingest.clone(),
             target: target.clone(),
             condition: condition.clone(),
+            all_were_new: false,
         };
         services.spawn(lane.run(jobs));
         queue
@@ -105,17 +107,18 @@ impl Lane {
         metrics.batch_size.observe(jobs.len() as f64);
 
         let records = jobs.iter().map(|job| (&job.record, job.redelivered));
-        let mut batch = Batch::new(records, self.target().await?);
+        let mut batch = Batch::new(records, &self.target().await?, self.all_were_new);
         let mut backoff = Backoff::new();
         loop {
             let target = self.target().await?;
-            match self.watch(store.write(&mut batch, target, metrics)).await {
+            match self.watch(store.write(&mut batch, &target, metrics)).await {
                 Ok(()) => break,
                 Err(error) => self.condition.fails(error),
             }
             metrics.retries.inc();
             backoff.wait().await;
         }
+        self.all_were_new = batch.expects_new_names();
         self.condition.holds();
         debug!(records = jobs.len(), "batch written");
         Ok(batch.into_refusals())
@@ -123,7 +126,7 @@ impl Lane {
 
     async fn target(&mut self) -> anyhow::Result<Target> {
         loop {
-            if let Some(target) = *self.target.borrow_and_update() {
+            if let Some(target) = self.target.borrow_and_update().clone() {
                 return Ok(target);
             }
             self.target.changed().await?;

@@ -1,6 +1,6 @@
 //! The life of one subscription. Every ack of the daemon is decided here.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
@@ -11,17 +11,19 @@ use tokio_util::sync::CancellationToken;
 use super::Pipeline;
 use super::lanes::Verdict;
 use crate::amqp::{Message, Receipt, Subscription};
-use crate::record::Rejection;
+use crate::record::{Record, Rejection};
 use crate::telemetry::InFlight;
 
-/// Messages that are large arrays wait undecoded once this many records are under way.
-const MAX_RECORDS: usize = 20_000;
+/// Further messages wait undecoded while this much is in the lanes. Decoding can multiply a
+/// message's size, and prefetch alone would not bound that.
+const MAX_WEIGHT: usize = 32 << 20;
+const BINDING_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Receipts end with their session, so none can ack a later channel's message.
 pub struct Session<'a> {
     pipeline: &'a Pipeline,
     subscription: Subscription,
-    records: usize,
+    weight: usize,
 }
 
 /// A delivery that is not acked yet.
@@ -34,7 +36,7 @@ struct Ticket {
 /// A message that the lanes are done with.
 struct Outcome {
     ticket: Ticket,
-    records: usize,
+    weight: usize,
     rejected: Option<(Box<Message>, Rejection)>,
 }
 
@@ -43,7 +45,7 @@ impl<'a> Session<'a> {
         Self {
             pipeline,
             subscription,
-            records: 0,
+            weight: 0,
         }
     }
 
@@ -55,18 +57,20 @@ impl<'a> Session<'a> {
         let mut burying = FuturesUnordered::new();
         let mut stopped = std::pin::pin!(stop.cancelled().fuse());
         let mut receiving = true;
+        let mut binding_checks = tokio::time::interval(BINDING_INTERVAL);
 
         while receiving || !writing.is_empty() || !burying.is_empty() {
             tokio::select! {
                 biased;
                 () = &mut stopped => self.subscription.cancel().await?,
+                _ = binding_checks.tick() => self.subscription.keep_bound().await?,
                 Some(first) = writing.next() => {
                     let others = std::iter::from_fn(|| writing.next().now_or_never().flatten());
                     let mut stored = Vec::new();
                     for outcome in std::iter::once(first).chain(others) {
                         let outcome: Outcome = Result::context(outcome, "a writer lane ended")?;
-                        let Outcome { ticket, records, rejected } = outcome;
-                        self.records -= records;
+                        let Outcome { ticket, weight, rejected } = outcome;
+                        self.weight -= weight;
                         match rejected {
                             None => stored.push(ticket),
                             Some((message, why)) => {
@@ -80,7 +84,7 @@ impl<'a> Session<'a> {
                 Some(buried) = burying.next() => {
                     self.ack(vec![Result::context(buried, "the dead-letter task ended")?]).await?;
                 }
-                delivery = self.subscription.next(), if receiving && self.records < MAX_RECORDS => {
+                delivery = self.subscription.next(), if receiving && self.weight < MAX_WEIGHT => {
                     match delivery? {
                         Some((message, receipt)) => writing.push_back(self.admit(message, receipt)),
                         None => receiving = false,
@@ -98,12 +102,13 @@ impl<'a> Session<'a> {
         receipt: Receipt,
     ) -> impl Future<Output = Result<Outcome, RecvError>> + use<> {
         let (ingest, lanes) = (&self.pipeline.ingest, &self.pipeline.lanes);
-        let delivered = Instant::now();
+        let (delivered, mut weight) = (Instant::now(), 0);
         let verdicts = ingest
             .decoder
             .decode(&message.body, message.labels())
             .map(|decoded| {
                 ingest.metrics.dropped_fields.inc_by(decoded.dropped_fields);
+                weight = decoded.records.iter().map(Record::weight).sum();
                 let submit = |record| lanes.submit(record, message.redelivered);
                 decoded.records.into_iter().map(submit).collect::<Vec<_>>()
             });
@@ -112,8 +117,7 @@ impl<'a> Session<'a> {
             delivered,
             in_flight: ingest.metrics.take_off(),
         };
-        let records = verdicts.as_ref().map_or(0, Vec::len);
-        self.records += records;
+        self.weight += weight;
         async move {
             let rejection = match verdicts {
                 Ok(verdicts) => first_refusal(verdicts).await?,
@@ -121,7 +125,7 @@ impl<'a> Session<'a> {
             };
             Ok(Outcome {
                 ticket,
-                records,
+                weight,
                 rejected: rejection.map(|rejection| (Box::new(message), rejection)),
             })
         }

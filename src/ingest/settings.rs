@@ -21,7 +21,7 @@ impl Default for WorkerSettings {
     fn default() -> Self {
         Self {
             consumers: 1,
-            batch_size: 1000,
+            batch_size: 500,
             prefetch: 2000,
             drain_timeout: Duration::from_secs(25),
             max_message_bytes: 1 << 20,

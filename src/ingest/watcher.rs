@@ -70,7 +70,7 @@ async fn look(
         found = store.inspect().await;
     }
     if !matches!(found, Err(Obstacle::Mongo(_))) {
-        target.send_replace(found.as_ref().ok().copied().flatten());
+        target.send_replace(found.as_ref().ok().cloned().flatten());
     }
     found?.ok_or(Error::Other(
         "the unique index is not there after its build".into(),

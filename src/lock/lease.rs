@@ -50,6 +50,11 @@ pub struct Lease {
 }
 
 impl Lease {
+    /// Whether it may have ended by now.
+    pub fn is_over(&self) -> bool {
+        self.safe_until <= Instant::now()
+    }
+
     /// `None` unless the lock was held at the document's `checked_at`.
     pub(super) fn read(document: &Document, asked: Instant) -> Option<Self> {
         let now = document.get_datetime("checked_at").ok()?.timestamp_millis();

@@ -42,6 +42,10 @@ pub enum Error {
          `company-worker lock break NAME` makes them one"
     )]
     Duplicates(String),
+    #[error(
+        "the TTL index {0} of the locks collection could delete a held lock and reset its fence; drop it"
+    )]
+    Expiring(String),
     /// The step may or may not have happened.
     #[error(transparent)]
     Unknown(#[from] mongo::Error),
@@ -80,7 +84,7 @@ impl Locks {
         loop {
             let attempt = self.attempt(claim).await;
             // The token makes a repeat safe, so a waiter also waits out a database error.
-            let is_final = matches!(attempt, Ok(Attempt::Granted(_)) | Err(Error::Duplicates(_)));
+            let is_final = !matches!(attempt, Ok(Attempt::Held(_)) | Err(Error::Unknown(_)));
             if is_final || began.elapsed() >= wait {
                 return attempt;
             }
@@ -231,10 +235,14 @@ impl Locks {
 
     async fn ensure_index(&self) -> Result<(), Error> {
         let indexes = self.mongo.indexes(self.collection_name(), DEADLINE).await?;
+        if let Some(index) = indexes.iter().find(|index| index.expiring) {
+            return Err(Error::Expiring(index.name.clone()));
+        }
         if self
             .mongo
-            .is_guarded(self.collection_name(), &indexes, &KEY, DEADLINE)
+            .guard_among(self.collection_name(), &indexes, &KEY, DEADLINE)
             .await?
+            .is_some()
         {
             return Ok(());
         }

@@ -74,8 +74,9 @@ impl Mongo {
         &self,
         verb: Verb,
         collection: &str,
-        statements: Vec<Document>,
+        statements: impl IntoIterator<Item = Document>,
     ) -> Result<Written, Error> {
+        // One at a time, because a `Document` takes many times the memory of its bytes.
         let statements = statements
             .into_iter()
             .map(|statement| RawDocumentBuf::try_from(&statement));

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::TryStreamExt;
 use mongodb::bson::raw::cstr;
 use mongodb::bson::{Bson, Document, RawDocumentBuf, doc, serialize_to_raw_document_buf};
 use mongodb::options::ClientOptions;
@@ -130,17 +131,40 @@ impl Mongo {
         })
     }
 
-    async fn send(
+    /// All results of a command that opens a cursor, left as bytes, which is much cheaper.
+    pub async fn list_raw(
+        &self,
+        command: Document,
+        deadline: Duration,
+    ) -> Result<Vec<RawDocumentBuf>, Error> {
+        let call = async |database: Database, command| {
+            let cursor = database.run_raw_cursor_command(command).await?;
+            cursor.with_type().try_collect().await
+        };
+        self.call(RawDocumentBuf::try_from(&command)?, deadline, call)
+            .await
+    }
+
+    async fn send(&self, command: RawDocumentBuf, deadline: Duration) -> Result<Document, Error> {
+        let call = async |database: Database, command| database.run_raw_command(command).await;
+        self.call(command, deadline, call).await
+    }
+
+    async fn call<T: Send + 'static, F>(
         &self,
         mut command: RawDocumentBuf,
         deadline: Duration,
-    ) -> Result<Document, Error> {
+        call: impl FnOnce(Database, RawDocumentBuf) -> F,
+    ) -> Result<T, Error>
+    where
+        F: Future<Output = mongodb::error::Result<T>> + Send + 'static,
+    {
         // A write that we gave up on should not land long afterwards.
         command.append(cstr!("maxTimeMS"), deadline.as_millis() as i64);
         let (generation, database) = self.current().await?;
         let started = std::time::Instant::now();
         // The driver's futures must not be dropped midway, so a caller that leaves only detaches.
-        let mut task = tokio::spawn(async move { database.run_raw_command(command).await });
+        let mut task = tokio::spawn(call(database, command));
         let mut proven = self.proven.subscribe();
         let superseded = async {
             let _ = proven.wait_for(|newest| *newest > generation).await;

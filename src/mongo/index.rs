@@ -15,6 +15,8 @@ pub struct Index {
     pub fields: Vec<String>,
     pub unique: bool,
     pub collated: bool,
+    /// It deletes documents after a time.
+    pub expiring: bool,
     partial: bool,
     hidden: bool,
 }
@@ -27,6 +29,7 @@ impl Index {
             unique: !matches!(spec.get("unique"), None | Some(Bson::Boolean(false))),
             collated: (spec.get_document("collation"))
                 .is_ok_and(|collation| collation.get_str("locale").ok() != Some("simple")),
+            expiring: spec.contains_key("expireAfterSeconds"),
             partial: spec.contains_key("partialFilterExpression"),
             hidden: spec.get_bool("hidden").unwrap_or(false),
         })
@@ -47,25 +50,34 @@ impl Mongo {
         }
     }
 
-    /// Whether one of `indexes` keeps every exact value of `fields` to one document, as of now.
-    pub async fn is_guarded(
+    /// The index that keeps every exact value of `fields` to one document, as of now.
+    pub async fn guard_among<'a>(
         &self,
         collection: &str,
-        indexes: &[Index],
+        indexes: &'a [Index],
         fields: &[impl AsRef<str>],
         deadline: Duration,
-    ) -> Result<bool, Error> {
+    ) -> Result<Option<&'a Index>, Error> {
         let guards = |i: &&Index| i.is_on(fields) && i.unique && !i.collated && !i.partial;
         let index = match indexes.iter().find(guards) {
             Some(index) if !index.hidden => index,
-            found => return Ok(found.is_some()),
+            found => return Ok(found),
         };
-        // An index that is still being built is listed like a finished one, but cannot be hinted.
-        let command = doc! {"find": collection, "hint": &index.name, "limit": 1, "returnKey": true};
-        match self.list(command, deadline).await {
-            Err(error) if error.code() == Some(BAD_VALUE) => Ok(false),
-            found => found.map(|_| true),
+        // An index that is still being built is listed like a finished one, but cannot be read.
+        match self.first_entry(collection, &index.name, deadline).await {
+            Err(error) if error.code() == Some(BAD_VALUE) => Ok(None),
+            found => found.map(|_| Some(index)),
         }
+    }
+
+    pub async fn first_entry(
+        &self,
+        collection: &str,
+        index: &str,
+        deadline: Duration,
+    ) -> Result<Option<Document>, Error> {
+        let command = doc! {"find": collection, "hint": index, "limit": 1, "returnKey": true};
+        Ok(self.list(command, deadline).await?.pop())
     }
 
     /// Builds the index, or waits for another process's build of it.

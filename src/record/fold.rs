@@ -71,7 +71,7 @@ impl<'a> Change<'a> {
     fn admits(&self, record: &Record, folding: Folding) -> bool {
         match folding {
             Folding::Full => self.edits.len() < MAX_EDITS,
-            Folding::Additive => self.edits == [&record.edit],
+            Folding::Additive => record.edit.is_empty() || self.edits == [&record.edit],
             Folding::None => false,
         }
     }
@@ -84,7 +84,7 @@ impl<'a> Change<'a> {
 
         let edit = &record.edit;
         match self.edits.last_mut() {
-            _ if edit.abbs.is_none() && edit.kept.is_empty() => {}
+            _ if edit.is_empty() => {}
             Some(last) if edit.is_stale_after(last) => {}
             Some(last) if edit.supersedes(last) => *last = edit,
             _ => self.edits.push(edit),
@@ -93,6 +93,10 @@ impl<'a> Change<'a> {
 }
 
 impl Edit {
+    fn is_empty(&self) -> bool {
+        self.abbs.is_none() && self.kept.is_empty()
+    }
+
     fn is_stale_after(&self, earlier: &Self) -> bool {
         earlier.abbs.is_some()
             && self.observed_at.is_some()

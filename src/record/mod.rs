@@ -5,8 +5,7 @@ mod rejection;
 mod rules;
 pub mod text;
 
-use std::collections::HashSet;
-
+use indexmap::IndexSet;
 use jiff::Timestamp;
 use serde_json::{Map, Value};
 
@@ -51,8 +50,8 @@ pub struct Company<'a> {
 impl<'a> Company<'a> {
     /// The merge rule. `store::statements` says the same in MongoDB's terms.
     pub fn merge(&mut self, change: &Change<'a>) {
-        unite(&mut self.source, change.source.iter().copied());
-        unite(&mut self.abbs, change.added_abbs.iter().copied());
+        unite(&mut self.source, &change.source);
+        unite(&mut self.abbs, &change.added_abbs);
         for edit in &change.edits {
             self.overwrite(edit);
         }
@@ -77,14 +76,46 @@ impl<'a> Company<'a> {
     }
 }
 
-fn unite<'a>(list: &mut Vec<&'a str>, more: impl ExactSizeIterator<Item = &'a str>) {
-    if more.len() > 0 {
-        let known: HashSet<_> = list.iter().copied().collect();
-        list.extend(more.filter(|entry| !known.contains(entry)));
+fn unite<'a>(list: &mut Vec<&'a str>, more: &IndexSet<&'a str>) {
+    let mut is_known = vec![false; more.len()];
+    for place in list.iter().filter_map(|entry| more.get_index_of(entry)) {
+        is_known[place] = true;
     }
+    list.extend(
+        more.iter()
+            .zip(is_known)
+            .filter(|(_, known)| !known)
+            .map(|(entry, _)| entry),
+    );
 }
 
 impl Record {
+    /// Roughly the bytes that it takes in memory on its way to the database.
+    pub fn weight(&self) -> usize {
+        const OF_A_RECORD: usize = 1000;
+        const OF_A_VALUE: usize = 100;
+        fn of(value: &Value) -> usize {
+            OF_A_VALUE
+                + match value {
+                    Value::String(text) => text.len(),
+                    Value::Array(entries) => entries.iter().map(of).sum(),
+                    Value::Object(fields) => fields
+                        .iter()
+                        .map(|(name, value)| name.len() + of(value))
+                        .sum(),
+                    _ => 0,
+                }
+        }
+        let lists = [&self.source, &self.added_abbs, &self.edit.abbs]
+            .into_iter()
+            .flatten();
+        let texts = lists
+            .flatten()
+            .chain(&self.key)
+            .map(|text| OF_A_VALUE + text.len());
+        OF_A_RECORD + texts.chain(self.edit.kept.values().map(of)).sum::<usize>()
+    }
+
     /// The record as a message, with its fields called by `names`.
     pub fn to_json(&self, rules: &Rules, names: &FieldNames) -> Value {
         let mut fields = Map::new();

@@ -3,7 +3,7 @@
 use indexmap::IndexSet;
 use jiff::Timestamp;
 use mongodb::bson::oid::ObjectId;
-use mongodb::bson::{Bson, DateTime, Document, bson, doc};
+use mongodb::bson::{Bson, DateTime, Document, RawDocument, bson, doc};
 use serde_json::Value;
 
 use crate::record::{ABBS, Change, Company, Edit, SOURCE, STAMP};
@@ -32,7 +32,7 @@ pub enum Effect {
     More,
 }
 
-pub fn effect(change: &Change, document: &Document) -> Effect {
+pub fn effect(change: &Change, document: &RawDocument) -> Effect {
     let Some(before) = read_company(document) else {
         return Effect::More;
     };
@@ -41,7 +41,12 @@ pub fn effect(change: &Change, document: &Document) -> Effect {
     // Bytes, because documents that differ only in the order of their fields count as equal.
     let bytes = |value: &Bson| doc! {"": value}.to_vec().ok();
     let is_stored = |(field, value): &(&str, &Value)| {
-        (document.get(field)).is_some_and(|stored| bytes(stored) == bytes(&to_bson(value)))
+        let stored = document
+            .get(field)
+            .ok()
+            .flatten()
+            .and_then(|raw| Bson::try_from(raw).ok());
+        stored.is_some_and(|stored| bytes(&stored) == bytes(&to_bson(value)))
     };
     if (&after.abbs, after.observed_at) != (&before.abbs, before.observed_at)
         || !after.kept.iter().all(is_stored)
@@ -55,16 +60,14 @@ pub fn effect(change: &Change, document: &Document) -> Effect {
 }
 
 /// `None` for a document of another shape, which only the server can judge.
-fn read_company(document: &Document) -> Option<Company<'_>> {
+fn read_company(document: &RawDocument) -> Option<Company<'_>> {
     let list = |field| {
-        document
-            .get_array(field)
-            .ok()?
-            .iter()
-            .map(Bson::as_str)
+        let entries = document.get_array(field).ok()?.into_iter();
+        entries
+            .map(|entry| entry.ok()?.as_str())
             .collect::<Option<_>>()
     };
-    let observed_at = match document.get(STAMP) {
+    let observed_at = match document.get(STAMP).ok()? {
         Some(stamp) => {
             Some(Timestamp::from_millisecond(stamp.as_datetime()?.timestamp_millis()).ok()?)
         }
@@ -80,12 +83,36 @@ fn read_company(document: &Document) -> Option<Company<'_>> {
 
 /// One atomic update. It holds nothing that was read, so it is right whatever the document is by now.
 pub fn update(change: &Change) -> Bson {
-    let is_flat = |edit: &Edit| !edit.kept.values().any(|v| v.is_object() || v.is_array());
     match change.edits[..] {
         [] => operators(change, &Edit::default()).into(),
         [edit] if edit.observed_at.is_none() && is_flat(edit) => operators(change, edit).into(),
         _ => pipeline(change).into(),
     }
+}
+
+/// Whether the change is one stamped list that is newer than the document's.
+pub fn is_newer(change: &Change, document: &RawDocument) -> bool {
+    let stored = document.get_datetime(STAMP).ok();
+    matches!(change.edits[..], [edit] if edit.abbs.is_some() && is_flat(edit) && edit.observed_at.map(date) > stored)
+}
+
+/// A change that was seen to be newer needs no pipeline: its filter misses if it no longer is.
+pub fn update_by_id(change: &Change, id: &Bson, is_newer: bool) -> Document {
+    match change.edits[..] {
+        [edit] if is_newer => {
+            let filter = doc! {"_id": id, STAMP: {"$not": {"$gte": edit.observed_at.map(date)}}};
+            doc! {"q": filter, "u": operators(change, edit)}
+        }
+        _ => doc! {"q": {"_id": id}, "u": update(change)},
+    }
+}
+
+/// `$set` would read meaning into some field names inside a nested value.
+fn is_flat(edit: &Edit) -> bool {
+    !edit
+        .kept
+        .values()
+        .any(|value| value.is_object() || value.is_array())
 }
 
 pub fn add_sources(sources: &[&str]) -> Document {
@@ -99,6 +126,10 @@ fn operators(change: &Change, edit: &Edit) -> Document {
         .iter()
         .map(|(f, v)| (f.clone(), to_bson(v)))
         .collect();
+    set.extend(
+        edit.observed_at
+            .map(|time| (STAMP.to_owned(), date(time).into())),
+    );
     let (mut add, mut on_insert) = (Document::new(), Document::new());
     for (field, entries) in [(ABBS, &change.added_abbs), (SOURCE, &change.source)] {
         match &edit.abbs {

@@ -13,8 +13,9 @@ const LOOK_DEADLINE: Duration = Duration::from_secs(7);
 const BUILD_DEADLINE: Duration = Duration::from_hours(1);
 
 /// What the write path must know about a collection that has its unique index.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone)]
 pub struct Target {
+    index: String,
     pub(super) topology: Topology,
     /// The collection has a default collation, which each statement must override.
     collated: bool,
@@ -24,7 +25,7 @@ pub struct Target {
 
 impl Target {
     /// Makes a statement compare text byte by byte.
-    pub(super) fn exactly(self, mut statement: Document) -> Document {
+    pub(super) fn exactly(&self, mut statement: Document) -> Document {
         if self.collated {
             statement.insert("collation", doc! {"locale": "simple"});
         }
@@ -59,19 +60,29 @@ impl Store {
         {
             return Err(Obstacle::Collation(index.name.clone()));
         }
-        if !self
+        let Some(index) = self
             .mongo
-            .is_guarded(self.name(), &indexes, key, LOOK_DEADLINE)
+            .guard_among(self.name(), &indexes, key, LOOK_DEADLINE)
             .await?
-        {
+        else {
             return Ok(None);
-        }
+        };
         Ok(Some(Target {
+            index: index.name.clone(),
             topology: self.mongo.topology(LOOK_DEADLINE).await?,
             collated: indexes.iter().any(|i| i.collated && i.is_on(&["_id"])),
             selective: indexes.iter().any(|i| i.unique && !i.is_on(key))
                 || self.has_validator().await?,
         }))
+    }
+
+    /// `false` too if the index or the whole collection has been dropped since the last look.
+    pub(super) async fn index_has_entries(&self, target: &Target) -> bool {
+        let found = self
+            .mongo
+            .first_entry(self.name(), &target.index, LOOK_DEADLINE)
+            .await;
+        found.is_ok_and(|entry| entry.is_some())
     }
 
     pub(super) async fn indexes(&self) -> Result<Vec<Index>, Error> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use mongodb::bson::{Bson, Document, doc};
+use mongodb::bson::{Bson, Document, RawDocumentBuf, doc};
 
 use super::statements::{self, Effect};
 use super::{Batch, Store, Target, refusal};
@@ -10,13 +10,17 @@ use crate::mongo::{DUPLICATE_KEY, Error, Topology, Verb, WRITE_DEADLINE, Written
 use crate::record::{ABBS, Change, Rejection, SOURCE, STAMP};
 use crate::telemetry::Metrics;
 
+/// For fewer changes, a read costs no more than the look for the index.
+const MIN_BLIND_ROUND: usize = 32;
+
 /// The changes of one round, sorted by the statement that each needs.
 #[derive(Default)]
 struct Plan<'a> {
     inserts: Vec<&'a Change<'a>>,
     /// Changes that only add sources, grouped by those, with their documents' ids.
-    additions: HashMap<Vec<&'a str>, Vec<(&'a Change<'a>, &'a Bson)>>,
-    by_id: Vec<(&'a Change<'a>, &'a Bson)>,
+    additions: HashMap<Vec<&'a str>, Vec<(&'a Change<'a>, Bson)>>,
+    /// Changes with their documents' ids, and whether each is newer than the stamp that was read.
+    by_id: Vec<(&'a Change<'a>, Bson, bool)>,
     by_key: Vec<&'a Change<'a>>,
     skipped: Vec<&'a Change<'a>>,
 }
@@ -44,7 +48,7 @@ impl Store {
     pub async fn write(
         &self,
         batch: &mut Batch<'_>,
-        target: Target,
+        target: &Target,
         metrics: &Metrics,
     ) -> Result<(), Error> {
         while let Some(round) = batch.next_round() {
@@ -62,7 +66,8 @@ impl Store {
             metrics.updated.inc_by(updated as u64);
             metrics.unchanged.inc_by(tally.unchanged as u64);
             metrics.races.inc_by(tally.races as u64);
-            batch.finish_round(tally.refused);
+            let all_were_new = tally.inserted == round.len();
+            batch.finish_round(tally.refused, all_were_new);
         }
         Ok(())
     }
@@ -71,9 +76,17 @@ impl Store {
         &self,
         round: &[Change<'_>],
         batch: &Batch<'_>,
-        target: Target,
+        target: &Target,
     ) -> Result<Tally, Error> {
-        let stored = self.read(round, target).await?;
+        // While all names are new the read finds nothing, and only the index need be looked for.
+        let is_blind = batch.expects_new_names()
+            && round.len() >= MIN_BLIND_ROUND
+            && self.index_has_entries(target).await;
+        let stored = if is_blind {
+            Vec::new()
+        } else {
+            self.read(round, target).await?
+        };
         let mut plan = self.plan(round, &stored, batch, target);
         let mut tally = Tally {
             unchanged: plan.skipped.iter().map(|c| c.positions.len()).sum(),
@@ -91,12 +104,13 @@ impl Store {
             tally.races += usize::from(error.code == DUPLICATE_KEY);
             plan.by_key.push(plan.inserts[error.index]);
         }
-        let sent = plan.additions.values().flatten().chain(&plan.by_id);
+        let added_to = plan.additions.values().flatten().map(|(change, _)| *change);
+        let sent = added_to.chain(plan.by_id.iter().map(|(change, ..)| *change));
         if updated.errors.is_empty() && updated.n == sent.clone().count() {
             tally.add_updates(&updated);
         } else {
-            // The reply has only a total, so any of these documents may be the one that is gone.
-            plan.by_key.extend(sent.map(|(change, _)| change));
+            // The reply has only a total, so any of these may be the one that missed.
+            plan.by_key.extend(sent);
         }
 
         let upserted = self.upsert_by_key(&plan.by_key, target).await?;
@@ -111,7 +125,11 @@ impl Store {
     }
 
     /// A document that does not fit the one reply is taken for absent, and merged by key later.
-    async fn read(&self, round: &[Change<'_>], target: Target) -> Result<Vec<Document>, Error> {
+    async fn read(
+        &self,
+        round: &[Change<'_>],
+        target: &Target,
+    ) -> Result<Vec<RawDocumentBuf>, Error> {
         let stored = self
             .rules
             .key
@@ -129,35 +147,33 @@ impl Store {
             "readConcern": {"level": if majority { "majority" } else { "local" }},
         };
         self.mongo
-            .list(target.exactly(command), WRITE_DEADLINE)
+            .list_raw(target.exactly(command), WRITE_DEADLINE)
             .await
     }
 
     fn plan<'a>(
         &self,
         round: &'a [Change<'a>],
-        stored: &'a [Document],
+        stored: &'a [RawDocumentBuf],
         batch: &Batch,
-        target: Target,
+        target: &Target,
     ) -> Plan<'a> {
-        let keyed = |document: &'a Document| {
+        let keyed = |document: &'a RawDocumentBuf| {
             let parts = self
                 .rules
                 .key
                 .iter()
                 .map(|field| document.get_str(field).ok());
-            Some((
-                parts.collect::<Option<Vec<_>>>()?,
-                (document.get("_id")?, document),
-            ))
+            let id = Bson::try_from(document.get("_id").ok()??).ok()?;
+            Some((parts.collect::<Option<Vec<_>>>()?, (id, document)))
         };
-        let stored: HashMap<_, _> = stored.iter().filter_map(keyed).collect();
+        let mut stored: HashMap<_, _> = stored.iter().filter_map(keyed).collect();
         let read_is_durable = self.mongo.config.writes_to_majority();
 
         let mut plan = Plan::default();
         for change in round {
             let key: Vec<_> = change.key.iter().map(String::as_str).collect();
-            let Some(&(id, document)) = stored.get(&key) else {
+            let Some((id, document)) = stored.remove(&key) else {
                 plan.inserts.push(change);
                 continue;
             };
@@ -177,7 +193,10 @@ impl Store {
                         .or_default()
                         .push((change, id));
                 }
-                Effect::More => plan.by_id.push((change, id)),
+                Effect::More => {
+                    plan.by_id
+                        .push((change, id, statements::is_newer(change, document)))
+                }
             }
         }
         // A standalone server reads what is not yet journaled. Any journaled write flushes it all.
@@ -193,32 +212,33 @@ impl Store {
     async fn insert(&self, plan: &Plan<'_>) -> Result<Written, Error> {
         let document =
             |change: &&Change| statements::new_document(self.key_filter(change.key), change);
-        let documents = plan.inserts.iter().map(document).collect();
+        let documents = plan.inserts.iter().map(document);
         self.mongo.bulk(Verb::Insert, self.name(), documents).await
     }
 
-    async fn update_by_id(&self, plan: &Plan<'_>, target: Target) -> Result<Written, Error> {
+    async fn update_by_id(&self, plan: &Plan<'_>, target: &Target) -> Result<Written, Error> {
         let additions = plan.additions.iter().map(|(sources, changes)| {
-            let ids: Vec<_> = changes.iter().map(|(_, id)| *id).collect();
+            let ids: Vec<_> = changes.iter().map(|(_, id)| id).collect();
             doc! {"q": {"_id": {"$in": ids}}, "u": statements::add_sources(sources), "multi": true}
         });
-        let others = plan.by_id.iter().map(|(change, id)| {
-            doc! {"q": {"_id": *id}, "u": statements::update(change)}
-        });
-        let statements = additions.chain(others).map(|s| target.exactly(s)).collect();
+        let others = plan
+            .by_id
+            .iter()
+            .map(|(change, id, is_newer)| statements::update_by_id(change, id, *is_newer));
+        let statements = additions.chain(others).map(|s| target.exactly(s));
         self.mongo.bulk(Verb::Update, self.name(), statements).await
     }
 
     async fn upsert_by_key(
         &self,
         changes: &[&Change<'_>],
-        target: Target,
+        target: &Target,
     ) -> Result<Written, Error> {
         let upsert = |change: &&Change| {
             let filter = self.key_filter(change.key);
             target.exactly(doc! {"q": filter, "u": statements::update(change), "upsert": true})
         };
-        let statements = changes.iter().map(upsert).collect();
+        let statements = changes.iter().map(upsert);
         self.mongo.bulk(Verb::Update, self.name(), statements).await
     }
 }

@@ -93,6 +93,15 @@ async fn missing_permissions_and_wrong_passwords_are_named() {
             "insert, update, createIndex",
         ],
     );
+    scene.declare_quorum(&scene.dead_queue(), 2).await;
+    scene
+        .publish_raw(&scene.dead_queue(), [Default::default()])
+        .await;
+    assert_mentions(
+        &scene.run(&["dead", "list"]).await.exits(1).stderr,
+        &["delivery limit", "ACCESS_REFUSED"],
+    );
+    assert!(!scene.take(&scene.dead_queue()).await[0].redelivered);
     rabbit
         .control(&["set_permissions", "worker", ".*", ".*", "^$"])
         .await;

@@ -38,6 +38,8 @@ async fn every_format_saved_in_every_way_gives_the_same_records() {
         tsv.replace('\t', ";"),
         format!("sep=,\n[Report] companies, 2026\n,,\n{CSV}\n,,\nname,abbs,source\n"),
         CSV.replace("name,abbs,source", " Name , \"ABBS\",Source\u{a0},"),
+        CSV.replace("\nNA,", "\n\u{feff}\"NAME\",abbs,source\n['NA'],"),
+        CSV.replace('\n', ",\n").replacen(",\n", "\n", 1),
         each(|record| format!("{record}\n")),
         each(|record| format!("{record:#}")),
         each(|record| json!(record.to_string()).to_string()),
@@ -119,6 +121,9 @@ async fn a_bad_row_is_named_by_line_and_the_rest_go_on() {
         (b"name,abbs\na,x\nAcme, Inc,x\nb,y", 3),
         (b"name,abbs\na,x\nc,\"stray\nb,\"y\"", 3),
         (b"name,abbs\na,x\nc,\"stray\nb,y", 3),
+        (b"name,abbs,source\na,x,\nAcme, Inc,x,\nb,y,", 3),
+        (b"name,abbs\na,x\nb,y\nSource: a note", 4),
+        (b"name,abbs\na,x\nb,y\nabbs,name\nz,c", 4),
         (b"name,abbs\na,x\nc,['cut\nb,y", 3),
         (
             &["name,abbs\na,示例科技\nc,".as_bytes(), b"\xff\nb,y"].concat(),
@@ -167,6 +172,10 @@ async fn columns_are_chosen_by_flag_and_a_missing_one_lists_those_found() {
         "Acme, Inc; Ltd"
     );
     assert_mentions(
+        &dry_run(&scene, "", &[]).await.exits(0).stderr,
+        &["no records"],
+    );
+    assert_mentions(
         &dry_run(&scene, "PK\x03\x04", &[]).await.exits(1).stderr,
         &["CSV"],
     );
@@ -187,5 +196,25 @@ async fn mongoexport_output_on_standard_input_keeps_its_stamps() {
     assert_eq!(
         Process::spawn(command).output().await.exits(0).rows(),
         [expected]
+    );
+}
+
+#[tokio::test]
+async fn nested_objects_are_no_records_and_a_field_that_none_has_is_an_error() {
+    let scene = Scene::new().await;
+    let nested = format!(
+        "{{\n\"name\": \"a\", \"officers\": [\n{}{{}}\n]}}",
+        "{\"name\": \"b\"},\n".repeat(9)
+    );
+    assert_eq!(
+        dry_run(&scene, &nested, &[]).await.exits(0).rows(),
+        [json!({"name": "a"})]
+    );
+    assert_mentions(
+        &dry_run(&scene, &nested, &["--abbs-field", "shrot"])
+            .await
+            .exits(1)
+            .stderr,
+        &["shrot"],
     );
 }

@@ -1,5 +1,6 @@
 use std::io::Write;
 
+use mongodb::bson::doc;
 use nix::sys::signal::Signal;
 use nix::unistd::ttyname;
 
@@ -183,5 +184,34 @@ async fn an_interactive_command_reads_its_terminal_and_hands_it_back() {
     assert_eq!(
         shell.output().await.exits(0).stdout,
         "started\ninner one\ninner two\nouter three\n"
+    );
+}
+
+#[tokio::test]
+async fn under_nohup_the_command_outlives_a_hangup() {
+    let scene = Scene::new().await;
+    let job = lock_run(&[], "kill -HUP $PPID $$; sleep 0.2; echo alive");
+    let command = scene.command_of(
+        "nohup",
+        &[&[env!("CARGO_BIN_EXE_company-worker")], &job[..]].concat(),
+    );
+    assert_eq!(
+        Process::spawn(command).output().await.exits(0).stdout,
+        "alive\n"
+    );
+}
+
+#[tokio::test]
+async fn a_ttl_index_that_could_delete_a_held_lock_is_refused() {
+    let scene = Scene::new().await;
+    let index = doc! {"key": {"created_at": 1}, "name": "reaper", "expireAfterSeconds": 60};
+    scene
+        .database
+        .run_command(doc! {"createIndexes": "locks", "indexes": [index]})
+        .await
+        .unwrap();
+    assert_mentions(
+        &scene.run(&lock_run(&[], "true")).await.exits(75).stderr,
+        &["reaper", "drop it"],
     );
 }

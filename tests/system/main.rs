@@ -18,6 +18,7 @@ mod lock_routes;
 mod lock_run;
 mod merging;
 mod mongo_faults;
+mod monitoring;
 mod rabbit_faults;
 mod racing;
 mod rejects;

@@ -100,3 +100,53 @@ async fn a_document_removed_between_the_read_and_the_update_is_made_again() {
         ]
     );
 }
+
+#[tokio::test]
+async fn a_newer_stamp_written_between_the_read_and_the_update_wins() {
+    let mut scene = Scene::new().await;
+    scene
+        .ingest([json!({"name": "a", "abbs": ["first"], "observed_at": 1})])
+        .await;
+    let network = scene.proxy_mongo().await;
+    let worker = scene.worker().await;
+    network.hold(b"overtaken");
+    scene
+        .publish([json!({"name": "a", "abbs": ["overtaken"], "source": ["s"], "observed_at": 2})])
+        .await;
+    network.is_holding().await;
+    let stamp = mongodb::bson::DateTime::from_millis(3000);
+    let newest = doc! {"$set": {"abbs": ["newest"], "abbs_observed_at": stamp}};
+    scene.companies().update_one(doc! {}, newest).await.unwrap();
+    network.heal();
+
+    scene.drain([worker]).await;
+    let merged = doc! {"name": "a", "abbs": ["newest"], "source": ["s"], "abbs_observed_at": stamp};
+    assert_eq!(scene.documents().await, [merged]);
+}
+
+#[tokio::test]
+async fn known_names_after_a_run_of_new_ones_are_merged_even_with_the_index_just_dropped() {
+    for drop_index in [false, true] {
+        let scene = Scene::new().await;
+        let worker = scene.worker().await;
+        let batch = |source: &str| {
+            (0..1000)
+                .map(|n| json!({"name": n.to_string(), "source": source}))
+                .collect()
+        };
+        scene.publish([batch("1")]).await;
+        worker.acks(1).await;
+        if drop_index {
+            scene.companies().drop_indexes().await.unwrap();
+        }
+        scene.publish([batch("2")]).await;
+        worker.acks(2).await;
+        let documents = scene.documents().await;
+        assert_eq!(documents.len(), 1000);
+        assert!(
+            documents
+                .iter()
+                .all(|document| document.get_array("source").unwrap().len() == 2)
+        );
+    }
+}

@@ -66,12 +66,26 @@ async fn a_dead_letter_keeps_its_body_and_the_properties_that_are_safe() {
 #[tokio::test]
 async fn headers_that_fill_a_frame_do_not_block_the_queue() {
     let scene = Scene::new().await;
-    let properties = with_headers([("large", text(&"x".repeat(130_950)))]);
+    scene.declare_quorum(&scene.name, 20).await;
+    // The first no longer fits once the broker adds its delivery count; the second, once we add ours.
+    let filled = |bytes| {
+        (
+            b"bad".to_vec(),
+            with_headers([("large", text(&"x".repeat(bytes)))]),
+        )
+    };
     scene
-        .publish_raw(&scene.name, [(b"bad".to_vec(), properties)])
+        .publish_raw(&scene.name, [131_030, 130_950].map(filled))
         .await;
+    let channel = scene.channel().await;
+    channel
+        .basic_get(scene.name.as_str().into(), Default::default())
+        .await
+        .unwrap();
+    channel.close(200, "".into()).await.unwrap();
+    scene.reaches_depth(&scene.name, 2).await;
     scene.ingest([json!({"name": "a"})]).await;
-    assert_eq!(scene.rejects().await.len(), 1);
+    assert_eq!(scene.rejects().await.len(), 2);
     assert_eq!(scene.documents().await.len(), 1);
 }
 

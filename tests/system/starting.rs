@@ -106,7 +106,7 @@ async fn missing_queues_are_declared_as_documented() {
 }
 
 #[tokio::test]
-async fn the_queue_is_bound_once_its_exchange_exists() {
+async fn the_queue_is_bound_whenever_its_exchange_exists() {
     let mut scene = Scene::new().await.with("amqp.routing_key", "company.*");
     scene.set("amqp.exchange", &scene.name.clone());
     let worker = scene.spawn(&["run"]);
@@ -132,13 +132,20 @@ async fn the_queue_is_bound_once_its_exchange_exists() {
         .unwrap();
     worker.acks(1).await;
     assert_eq!(scene.documents().await.len(), 1);
+
+    channel
+        .exchange_delete(exchange(), Default::default())
+        .await
+        .unwrap();
+    worker.turns_unready("no exchange").await;
 }
 
 #[tokio::test]
 async fn bad_settings_exit_2_and_name_the_key_but_no_secret() {
     for (key, value, mention) in [
         ("amqp.ulr", "amqp://u:hunter2@127.0.0.1", "ulr"),
-        ("amqp", "amqp://u:hunter2@127.0.0.1", "amqp"),
+        ("amqp", "amqp://u:hunter2@127.0.0.1", "COMPANY_WORKER__AMQP"),
+        ("record", "hunter2", "record"),
         ("amqp.url", "http://u:hunter2@127.0.0.1", "amqp.url"),
         (
             "amqp.url",

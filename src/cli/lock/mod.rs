@@ -63,6 +63,9 @@ async fn obtain(locks: Locks, claim: Claim, wait: Duration) -> anyhow::Result<Gu
         .acquire(&claim, wait, &CancellationToken::new())
         .await?
     {
+        Attempt::Granted(lease) if lease.is_over() => {
+            bail!("the grant took longer than its lease lasts")
+        }
         Attempt::Granted(lease) => Ok(Guard::new(Arc::new(locks), claim, &lease)),
         Attempt::Held(holder) => bail!("{}", describe(&holder)),
     }

@@ -112,11 +112,25 @@ pub async fn run(args: Args, locks: Locks) -> anyhow::Result<ExitCode> {
 
 fn forwarded_signals() -> std::io::Result<impl Stream<Item = Signal> + Unpin> {
     let mut streams = Vec::new();
-    for kind in FORWARDED {
+    let ignored = ignored_signals().unwrap_or(0);
+    for kind in FORWARDED
+        .into_iter()
+        .filter(|kind| ignored >> (*kind as i32 - 1) & 1 == 0)
+    {
         let mut arrivals = signal(SignalKind::from_raw(kind as i32))?;
         streams.push(stream::poll_fn(move |cx| {
             arrivals.poll_recv(cx).map(|got| got.map(|()| kind))
         }));
     }
     Ok(stream::select_all(streams))
+}
+
+/// A bit for each signal that we were started to ignore, as by nohup. The command inherits that
+/// only if we set no handler.
+fn ignored_signals() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let mask = status
+        .lines()
+        .find_map(|line| line.strip_prefix("SigIgn:"))?;
+    u64::from_str_radix(mask.trim(), 16).ok()
 }

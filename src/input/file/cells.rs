@@ -92,7 +92,7 @@ enum Split {
 
 fn split(row: &str, delimiter: char) -> Split {
     let mut cells = Vec::new();
-    let mut rest = Some(row);
+    let mut rest = Some(row.trim_start_matches('\u{feff}'));
     while let Some(text) = rest {
         if let Some(quoted) = text.trim_start_matches(' ').strip_prefix('"') {
             let Some(end) = closing_quote(quoted) else {

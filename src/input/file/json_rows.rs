@@ -34,7 +34,9 @@ pub fn layout(sample: &str) -> Option<Layout> {
     let opens = |line: &&&str| line.starts_with('{') || line.starts_with("\"{");
 
     let most_lines_are_objects = 2 * lines.iter().filter(opens).count() >= lines.len();
-    if start.starts_with('[') && !(lines.len() > 1 && is_whole(lines[0])) {
+    if lines.first() == Some(&"{") {
+        Some(Layout::Free)
+    } else if start.starts_with('[') && !(lines.len() > 1 && is_whole(lines[0])) {
         // A table's title may start with a bracket too.
         let is_array = ["[", "[{", "[]"].contains(&start.as_str()) || is_whole(lines[0]);
         (is_array || most_lines_are_objects).then_some(Layout::Free)

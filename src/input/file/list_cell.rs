@@ -26,7 +26,7 @@ fn python_as_json(list: &str) -> String {
     let translate = |bare: &str| bare.replace("None", "null").replace("nan", "null");
     while let Some(c) = chars.next() {
         if c != '\'' && c != '"' {
-            bare.push(c);
+            bare.extend(Some(c).filter(|c| !c.is_whitespace()));
             continue;
         }
         json.push_str(&translate(std::mem::take(&mut bare).trim_end_matches('u')));

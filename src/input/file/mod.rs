@@ -23,7 +23,7 @@ const SAMPLE_BYTES: u64 = 64 * 1024;
 pub struct Options<'a> {
     /// With the fields called as the file calls them.
     pub rules: &'a Rules,
-    /// Columns that a table must have, besides those of the key.
+    /// Fields that the file must have, besides those of the key.
     pub required: &'a [String],
     pub encoding: Option<&'static Encoding>,
     pub max_row_bytes: usize,
@@ -53,13 +53,36 @@ pub fn read<'a>(
     let (sample, input) = peek(charset::to_utf8(input, options)?, SAMPLE_BYTES)?;
     let sample = String::from_utf8_lossy(&sample);
     let values = match json_rows::layout(&sample) {
-        Some(layout) => json_rows::read(input, layout, options.max_row_bytes),
+        Some(layout) => requiring(
+            options.required,
+            json_rows::read(input, layout, options.max_row_bytes),
+        ),
         None => table::read(input, &sample, options)?,
     };
     Ok(values.map(|row| {
         let Row { line, content } = row?;
         let content = content.and_then(|value| record(value, options.rules));
         Ok(Row { line, content })
+    }))
+}
+
+/// Ends with an error if no row had a field that was asked for, which is then likely misspelt.
+fn requiring<'a>(fields: &'a [String], mut rows: Values<'a>) -> Values<'a> {
+    let mut unseen: Vec<_> = fields.iter().collect();
+    Box::new(std::iter::from_fn(move || {
+        let row = rows.next();
+        if let Some(Ok(Row {
+            content: Ok(value), ..
+        })) = &row
+        {
+            unseen.retain(|field| value.get(field).is_none());
+        }
+        let complaint = |field| {
+            Err(io::Error::other(format!(
+                "no record has the field {field:?}"
+            )))
+        };
+        row.or_else(|| unseen.pop().map(complaint))
     }))
 }
 

@@ -1,6 +1,6 @@
 //! Reads CSV and TSV: finds the header and the delimiter, and makes an object of each row.
 
-use std::io::Read;
+use std::io::{self, Read};
 
 use anyhow::{bail, ensure};
 use itertools::Itertools;
@@ -21,11 +21,11 @@ struct Header {
     titles: Vec<String>,
 }
 
-/// How titles are compared: without case, padding or width, and with `_` for a space.
+/// How titles are compared: without case, width, or what stands between their words.
 fn plain(title: &str) -> String {
     text::clean(text::fold_width(title))
         .to_lowercase()
-        .replace([' ', '-'], "_")
+        .replace([' ', '-', '_'], "")
 }
 
 impl Header {
@@ -42,6 +42,22 @@ impl Header {
             .iter()
             .positions(|title| plain(title) == plain(field))
             .collect()
+    }
+
+    /// The header's, or one more where every row, but not the header, ends in a delimiter.
+    fn row_width(&self, sample: &str) -> usize {
+        let rows = Cells::new(sample.as_bytes(), self.delimiter, sample.len()).flatten();
+        let rows = rows
+            .filter(|row| row.line > self.line)
+            .flat_map(|row| row.content);
+        let rows: Vec<_> = rows
+            .filter(|cells| cells.len() > 1)
+            .take(MAX_TITLE_ROWS)
+            .collect();
+        let width = self.titles.len();
+        let trails =
+            |cells: &Vec<String>| cells.len() == width + 1 && trim(&cells[width]).is_empty();
+        width + usize::from(rows.len() > 1 && rows.iter().all(trails))
     }
 
     fn listing(&self) -> String {
@@ -87,24 +103,43 @@ pub fn read<'a>(
         }
     }
 
+    let width = header.row_width(sample);
+    let titles = plain_cells(&header.titles);
     let rows = Cells::new(input, header.delimiter, options.max_row_bytes);
-    Ok(Box::new(rows.filter_map_ok(
-        move |Row { line, content }| {
-            let is_filler = |cells: &Vec<String>| {
-                // Files that were joined repeat their header.
-                let repeats_header = cells
+    let rows = rows
+        .filter_ok(move |row| row.line > header.line)
+        .map(move |row| {
+            let Row { line, content } = row?;
+            // Files that were joined repeat their header.
+            let starts_like_one = |cells: &&Vec<String>| {
+                let first = cells
                     .iter()
-                    .map(|c| trim(c))
-                    .eq(header.titles.iter().map(|t| trim(t)));
-                repeats_header || cells.iter().all(|cell| trim(cell).is_empty())
+                    .map(|cell| plain(cell))
+                    .find(|cell| !cell.is_empty());
+                first.is_none_or(|first| titles.contains(&first))
             };
-            if line <= header.line || content.as_ref().is_ok_and(is_filler) {
-                return None;
+            let cells = content.as_ref().ok().filter(starts_like_one);
+            match cells.map(|cells| plain_cells(cells)) {
+                Some(cells) if cells.is_empty() || cells == titles => return Ok(None),
+                Some(cells) if cells.iter().sorted().eq(titles.iter().sorted()) => {
+                    let why =
+                        format!("line {line}: a second header has the columns in another order");
+                    return Err(io::Error::other(why));
+                }
+                _ => {}
             }
-            let content = content.and_then(|cells| object(&cells, header.titles.len(), &columns));
-            Some(Row { line, content })
-        },
-    )))
+            let content = content.and_then(|cells| object(&cells, width, &columns, &names.name));
+            Ok(Some(Row { line, content }))
+        });
+    Ok(Box::new(rows.flatten_ok()))
+}
+
+fn plain_cells(cells: &[String]) -> Vec<String> {
+    cells
+        .iter()
+        .map(|cell| plain(cell))
+        .filter(|cell| !cell.is_empty())
+        .collect()
 }
 
 fn trim(cell: &str) -> &str {
@@ -164,8 +199,14 @@ fn object(
     cells: &[String],
     width: usize,
     columns: &[(&str, usize, bool)],
+    name: &str,
 ) -> Result<Value, Rejection> {
-    if cells.iter().skip(width).any(|cell| !trim(cell).is_empty()) {
+    if cells.len() == 1 && width > 1 {
+        return Err(Reason::Malformed
+            .because("the row has no delimiter, so it may be a note and not a company"));
+    }
+    // Even a blank surplus cell: it is what a stray delimiter leaves after shifting the others.
+    if cells.len() > width {
         return Err(Reason::Malformed.because(format!(
             "the row has {} cells and the header {width}; quote a cell that holds the delimiter",
             cells.len()
@@ -173,10 +214,12 @@ fn object(
     }
     let field = |&(field, column, is_list): &(&str, usize, bool)| {
         let cell = cells.get(column).map_or("", |cell| trim(cell));
-        let list = if is_list {
-            list_cell::parse(field, cell)?
-        } else {
-            None
+        let list = match list_cell::parse(field, cell) {
+            list if is_list => list?,
+            list => list
+                .ok()
+                .flatten()
+                .filter(|list| field == name && list[0].is_string()),
         };
         Ok((field.to_owned(), list.unwrap_or_else(|| cell.into())))
     };

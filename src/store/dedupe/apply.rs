@@ -135,10 +135,7 @@ impl Store {
         .await?;
 
         let updates = replacements().map(|(old, new)| while_it_equals(old, doc! {"u": new}));
-        let written = self
-            .mongo
-            .bulk(Verb::Update, self.name(), updates.collect())
-            .await?;
+        let written = self.mongo.bulk(Verb::Update, self.name(), updates).await?;
         backup.changed += written.n;
         // A duplicate in the key's own index means that a worker took the key: the next round regroups.
         if let Some(error) = written
@@ -150,7 +147,7 @@ impl Store {
                 .nth(error.index)
                 .and_then(|(old, _)| old.get("_id"));
             let context = format!(
-                "cannot mend the document {}",
+                "cannot mend the document {}; if a validator or another unique index is in the way, lift it for this run",
                 id.cloned().unwrap_or_default()
             );
             return Err(Error::from(error)).context(context);
@@ -161,9 +158,7 @@ impl Store {
         }
 
         let removals = steps.iter().flat_map(|step| step.removals);
-        let deletes = removals
-            .map(|twin| while_it_equals(twin, doc! {"limit": 1}))
-            .collect();
+        let deletes = removals.map(|twin| while_it_equals(twin, doc! {"limit": 1}));
         backup.removed += self
             .mongo
             .bulk(Verb::Delete, self.name(), deletes)

@@ -37,7 +37,7 @@ impl Store {
         let mut generation = 1;
         while !documents.is_empty() {
             let collection = format!("{}_{generation:03}", backup.prefix);
-            let copies = documents.iter().copied().cloned().collect();
+            let copies = documents.iter().copied().cloned();
             let written = self.mongo.bulk(Verb::Insert, &collection, copies).await?;
             backup.collections.insert(collection);
             let again = written.errors.into_iter().map(|error| match error.code {

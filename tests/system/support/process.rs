@@ -81,7 +81,7 @@ impl Process {
     }
 
     pub async fn output(mut self) -> Output {
-        let exit = tokio::time::timeout(Duration::from_secs(600), self.child.wait());
+        let exit = tokio::time::timeout(Duration::from_secs(150), self.child.wait());
         Output {
             code: exit
                 .await
