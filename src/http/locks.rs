@@ -44,6 +44,9 @@ pub fn routes(locks: Locks, config: HttpConfig, stop: CancellationToken) -> Rout
         .route("/renew", post(renew))
         .route("/unlock", post(release))
         .route("/locks", get(list))
+        .method_not_allowed_fallback(async || {
+            Refusal::new(StatusCode::METHOD_NOT_ALLOWED, "wrong method")
+        })
         .route_layer(middleware::from_fn_with_state(
             Arc::new(config),
             access::check,

@@ -10,7 +10,7 @@ use crate::mongo::{DUPLICATE_KEY, Error, Index, Topology, UNAUTHORIZED};
 
 /// Short enough for readiness to follow a lost server within 15 s.
 const LOOK_DEADLINE: Duration = Duration::from_secs(7);
-const BUILD_DEADLINE: Duration = Duration::from_hours(1);
+const BUILD_DEADLINE: Duration = Duration::from_hours(24);
 
 /// What the write path must know about a collection that has its unique index.
 #[derive(Clone)]

@@ -282,6 +282,8 @@ async fn requests_are_held_to_the_documented_bounds() {
             }
         }
     }
+    let (status, answer) = worker.get("/lock").await;
+    assert!(status == 405 && answer.contains("\"error\""), "{answer}");
     for (body, status) in [
         (json!([]), 400),
         (json!({"name": "a", "ttl": 5}), 400),

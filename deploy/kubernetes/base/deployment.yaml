@@ -1,0 +1,56 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: company-worker
+spec:
+  replicas: 2
+  template:
+    metadata:
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "8080"
+    spec:
+      automountServiceAccountToken: false
+      enableServiceLinks: false
+      # Longer than worker.drain_timeout.
+      terminationGracePeriodSeconds: 35
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 65532
+        runAsGroup: 65532
+        fsGroup: 65532
+        seccompProfile: {type: RuntimeDefault}
+      containers:
+        - name: worker
+          image: company-worker
+          env:
+            - {name: COMPANY_WORKER__AMQP__URL_FILE, value: /secrets/amqp-url}
+            - {name: COMPANY_WORKER__MONGO__URL_FILE, value: /secrets/mongo-url}
+            - {name: COMPANY_WORKER__HTTP__TOKEN_FILE, value: /secrets/http-token}
+            # With messages of at most 1 MiB, this keeps a replica under its memory limit.
+            - {name: COMPANY_WORKER__WORKER__PREFETCH, value: "500"}
+          ports:
+            - {name: http, containerPort: 8080}
+          livenessProbe:
+            httpGet: {path: /healthz, port: http}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 3
+          resources:
+            requests: {cpu: 100m, memory: 64Mi}
+            limits: {memory: 1Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+          volumeMounts:
+            - {name: secrets, mountPath: /secrets, readOnly: true}
+            - {name: tmp, mountPath: /tmp}
+      volumes:
+        - name: secrets
+          secret: {secretName: company-worker, defaultMode: 0440}
+        # For the temporary files of dedupe.
+        - name: tmp
+          emptyDir: {}

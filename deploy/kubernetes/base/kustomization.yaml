@@ -1,0 +1,14 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - deployment.yaml
+  - service.yaml
+  - disruption-budget.yaml
+labels:
+  - pairs:
+      app.kubernetes.io/name: company-worker
+    includeSelectors: true
+images:
+  # Set newName to where you pushed the image.
+  - name: company-worker
+    newTag: 0.1.0

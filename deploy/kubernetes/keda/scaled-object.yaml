@@ -1,0 +1,28 @@
+apiVersion: keda.sh/v1alpha1
+kind: TriggerAuthentication
+metadata:
+  name: company-worker
+spec:
+  secretTargetRef:
+    # KEDA takes a single URL, with its vhost written out.
+    - {parameter: host, name: company-worker, key: amqp-url}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: company-worker
+spec:
+  scaleTargetRef:
+    name: company-worker
+  # One replica stays for the lock routes. Past a few, MongoDB is the limit.
+  minReplicaCount: 1
+  maxReplicaCount: 4
+  triggers:
+    - type: rabbitmq
+      metadata:
+        protocol: amqp
+        queueName: companies
+        mode: QueueLength
+        value: "50000"
+      authenticationRef:
+        name: company-worker
