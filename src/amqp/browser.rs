@@ -17,6 +17,8 @@ use super::subscription::{consume, split};
 use super::{Error, Link, Publisher, Queue};
 
 const PAGE: u32 = 200;
+/// RabbitMQ 3.10 shuffles more letters than this when they return at once.
+const ORDERED_RETURN: usize = 32;
 /// Half of RabbitMQ 4's default delivery limit, which a policy can put on our queue too.
 const SAFE_RETURNS_IN_OUR_QUEUE: i64 = 10;
 
@@ -148,10 +150,11 @@ impl Browser {
             requeue: true,
         };
         let mut in_step = true;
-        for page in &self.held {
-            let Some(last) = page.last() else { continue };
+        for page in self.held.iter().filter(|page| !page.is_empty()) {
             let expected = self.ready().await? + page.len() as u32;
-            in_time(self.channel.basic_nack(*last, back)).await?;
+            for last in page.iter().rev().step_by(ORDERED_RETURN).rev() {
+                in_time(self.channel.basic_nack(*last, back)).await?;
+            }
             // Page by page, or the broker mixes them. Another reader can keep the count from rising.
             let returned = async {
                 while self.ready().await.is_ok_and(|ready| ready < expected) {

@@ -122,11 +122,13 @@ async fn a_dirty_collection_is_reported_mended_and_can_be_restored() {
 #[tokio::test]
 async fn folding_width_works_under_an_existing_index() {
     let scene = Scene::new().await.with("record.abbs", "union");
-    for (name, entry) in [("甲（北京）", "1"), ("甲(北京)", "2")] {
-        scene
-            .ingest([json!({"name": name, "abbs": entry, "source": entry})])
-            .await;
-    }
+    scene.worker().await.stop().await;
+    let twin = |(name, id)| doc! {"_id": id, "name": name, "abbs": [id], "source": [id]};
+    scene
+        .companies()
+        .insert_many([("甲（北京）", "1"), ("甲(北京)", "2")].map(twin))
+        .await
+        .unwrap();
     let before = all(&scene, "companies").await;
     let scene = scene.with("record.fold_width", "true");
     apply(&scene).await;

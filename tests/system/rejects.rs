@@ -78,11 +78,11 @@ async fn headers_that_fill_a_frame_do_not_block_the_queue() {
         .publish_raw(&scene.name, [131_030, 130_950].map(filled))
         .await;
     let channel = scene.channel().await;
-    channel
+    // Either may fail, for RabbitMQ 3.10 adds the count at once. It returns the message all the same.
+    let _ = channel
         .basic_get(scene.name.as_str().into(), Default::default())
-        .await
-        .unwrap();
-    channel.close(200, "".into()).await.unwrap();
+        .await;
+    let _ = channel.close(200, "".into()).await;
     scene.reaches_depth(&scene.name, 2).await;
     scene.ingest([json!({"name": "a"})]).await;
     assert_eq!(scene.rejects().await.len(), 2);

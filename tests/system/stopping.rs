@@ -16,7 +16,9 @@ async fn sigterm_under_load_acks_all_that_was_delivered() {
         worker.stop().await;
 
         let left = scene.take(&scene.name).await;
-        assert!(!left.is_empty() && left.iter().all(|delivery| !delivery.redelivered));
+        assert!(!left.is_empty());
+        // A quorum queue also marks those that were still on their way to the channel at the cancel.
+        assert!(queue_type == "quorum" || left.iter().all(|delivery| !delivery.redelivered));
         let documents = scene.documents().await;
         let stored: usize = documents
             .iter()
