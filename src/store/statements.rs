@@ -24,23 +24,16 @@ pub fn new_document(key: Document, change: &Change) -> Document {
     document
 }
 
-/// What a change would do to a document.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Effect {
-    Nothing,
-    AddsSources,
-    More,
-}
-
-pub fn effect(change: &Change, document: &RawDocument) -> Effect {
+/// Whether the change would leave the document as it is.
+pub fn is_stored(change: &Change, document: &RawDocument) -> bool {
     let Some(before) = read_company(document) else {
-        return Effect::More;
+        return false;
     };
     let mut after = before.clone();
     after.merge(change);
     // Bytes, because documents that differ only in the order of their fields count as equal.
     let bytes = |value: &Bson| doc! {"": value}.to_vec().ok();
-    let is_stored = |(field, value): &(&str, &Value)| {
+    let is_there = |(field, value): &(&str, &Value)| {
         let stored = document
             .get(field)
             .ok()
@@ -48,15 +41,7 @@ pub fn effect(change: &Change, document: &RawDocument) -> Effect {
             .and_then(|raw| Bson::try_from(raw).ok());
         stored.is_some_and(|stored| bytes(&stored) == bytes(&to_bson(value)))
     };
-    if (&after.abbs, after.observed_at) != (&before.abbs, before.observed_at)
-        || !after.kept.iter().all(is_stored)
-    {
-        Effect::More
-    } else if after.source == before.source {
-        Effect::Nothing
-    } else {
-        Effect::AddsSources
-    }
+    std::mem::take(&mut after.kept).iter().all(is_there) && after == before
 }
 
 /// `None` for a document of another shape, which only the server can judge.
@@ -113,10 +98,6 @@ fn is_flat(edit: &Edit) -> bool {
         .kept
         .values()
         .any(|value| value.is_object() || value.is_array())
-}
-
-pub fn add_sources(sources: &[&str]) -> Document {
-    doc! {"$addToSet": {SOURCE: {"$each": sources}}}
 }
 
 /// Cheaper for the server than a pipeline, but it cannot compare stamps.

@@ -4,8 +4,7 @@ use std::collections::HashMap;
 
 use mongodb::bson::{Bson, Document, RawDocumentBuf, doc};
 
-use super::statements::{self, Effect};
-use super::{Batch, Store, Target, refusal};
+use super::{Batch, Store, Target, refusal, statements};
 use crate::mongo::{DUPLICATE_KEY, Error, Topology, Verb, WRITE_DEADLINE, Written};
 use crate::record::{ABBS, Change, Rejection, SOURCE, STAMP};
 use crate::telemetry::Metrics;
@@ -17,8 +16,6 @@ const MIN_BLIND_ROUND: usize = 32;
 #[derive(Default)]
 struct Plan<'a> {
     inserts: Vec<&'a Change<'a>>,
-    /// Changes that only add sources, grouped by those, with their documents' ids.
-    additions: HashMap<Vec<&'a str>, Vec<(&'a Change<'a>, Bson)>>,
     /// Changes with their documents' ids, and whether each is newer than the stamp that was read.
     by_id: Vec<(&'a Change<'a>, Bson, bool)>,
     by_key: Vec<&'a Change<'a>>,
@@ -104,13 +101,12 @@ impl Store {
             tally.races += usize::from(error.code == DUPLICATE_KEY);
             plan.by_key.push(plan.inserts[error.index]);
         }
-        let added_to = plan.additions.values().flatten().map(|(change, _)| *change);
-        let sent = added_to.chain(plan.by_id.iter().map(|(change, ..)| *change));
-        if updated.errors.is_empty() && updated.n == sent.clone().count() {
+        if updated.errors.is_empty() && updated.n == plan.by_id.len() {
             tally.add_updates(&updated);
         } else {
             // The reply has only a total, so any of these may be the one that missed.
-            plan.by_key.extend(sent);
+            plan.by_key
+                .extend(plan.by_id.iter().map(|(change, ..)| *change));
         }
 
         let upserted = self.upsert_by_key(&plan.by_key, target).await?;
@@ -177,26 +173,17 @@ impl Store {
                 plan.inserts.push(change);
                 continue;
             };
-            let effect = if read_is_durable && !batch.is_doubtful(change) {
-                statements::effect(change, document)
-            } else {
-                Effect::More
-            };
-            match effect {
-                Effect::Nothing => plan.skipped.push(change),
+            if read_is_durable
+                && !batch.is_doubtful(change)
+                && statements::is_stored(change, document)
+            {
+                plan.skipped.push(change);
+            } else if target.topology == Topology::Sharded {
                 // Only a filter with the shard key goes to one shard.
-                _ if target.topology == Topology::Sharded => plan.by_key.push(change),
-                Effect::AddsSources => {
-                    let sources = change.source.iter().copied().collect();
-                    plan.additions
-                        .entry(sources)
-                        .or_default()
-                        .push((change, id));
-                }
-                Effect::More => {
-                    plan.by_id
-                        .push((change, id, statements::is_newer(change, document)))
-                }
+                plan.by_key.push(change);
+            } else {
+                plan.by_id
+                    .push((change, id, statements::is_newer(change, document)));
             }
         }
         // A standalone server reads what is not yet journaled. Any journaled write flushes it all.
@@ -217,15 +204,11 @@ impl Store {
     }
 
     async fn update_by_id(&self, plan: &Plan<'_>, target: &Target) -> Result<Written, Error> {
-        let additions = plan.additions.iter().map(|(sources, changes)| {
-            let ids: Vec<_> = changes.iter().map(|(_, id)| id).collect();
-            doc! {"q": {"_id": {"$in": ids}}, "u": statements::add_sources(sources), "multi": true}
-        });
-        let others = plan
+        let updates = plan
             .by_id
             .iter()
             .map(|(change, id, is_newer)| statements::update_by_id(change, id, *is_newer));
-        let statements = additions.chain(others).map(|s| target.exactly(s));
+        let statements = updates.map(|s| target.exactly(s));
         self.mongo.bulk(Verb::Update, self.name(), statements).await
     }
 
