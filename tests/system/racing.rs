@@ -22,6 +22,18 @@ pub async fn race(scene: Scene) {
     let copies = |n| (0..COPIES).map(move |copy| json!({"name": name(n), "source": [name(copy)]}));
     let outsider = async {
         for number in 0..NAMES {
+            // It keeps pace with the workers; ahead of them, it would leave them no new name.
+            let reached =
+                doc! {"name": {"$gte": name(number.saturating_sub(1))}, "source": name(0)};
+            until("the workers are near", async || {
+                scene
+                    .companies()
+                    .find_one(reached.clone())
+                    .await
+                    .unwrap()
+                    .is_some()
+            })
+            .await;
             let new = doc! {"name": name(number), "abbs": [], "source": ["outside"]};
             if scene.companies().insert_one(new).await.is_err() {
                 let add = doc! {"$addToSet": {"source": "outside"}};
