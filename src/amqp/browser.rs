@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use super::dead_letter::Letter;
 use super::error::{DEADLINE, in_time};
-use super::subscription::{consume, split};
+use super::subscription::{ack_all, consume, split};
 use super::{Error, Link, Publisher, Queue};
 
 const PAGE: u32 = 200;
@@ -101,13 +101,13 @@ impl Browser {
 
     /// Takes letters of the latest page.
     pub async fn remove(&mut self, letters: Vec<Letter>) -> Result<(), Error> {
-        for letter in letters {
-            self.held
-                .last_mut()
-                .map(|page| page.remove(&letter.receipt.tag));
-            letter.receipt.ack(false).await?;
+        let receipts: Vec<_> = letters.into_iter().map(|letter| letter.receipt).collect();
+        if let Some(page) = self.held.last_mut() {
+            for receipt in &receipts {
+                page.remove(&receipt.tag);
+            }
         }
-        Ok(())
+        ack_all(receipts, self.held.iter().flatten().next().copied()).await
     }
 
     /// Removes each letter only after the broker has confirmed its copy.

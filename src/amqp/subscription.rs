@@ -63,7 +63,7 @@ pub(super) fn split(delivery: Delivery) -> (Message, Receipt) {
 }
 
 impl Receipt {
-    pub(super) async fn ack(self, and_all_before: bool) -> Result<(), Error> {
+    async fn ack(self, and_all_before: bool) -> Result<(), Error> {
         let options = BasicAckOptions {
             multiple: and_all_before,
         };
@@ -73,6 +73,25 @@ impl Receipt {
             Err(Error::Connection("closed before an ack".into()))
         }
     }
+}
+
+/// One frame covers the receipts that no unsettled delivery precedes; the others go one by one.
+/// Few frames matter: a quorum queue's channel that closes amid a flood of acks drops the last.
+pub(super) async fn ack_all(
+    receipts: Vec<Receipt>,
+    first_unsettled: Option<u64>,
+) -> Result<(), Error> {
+    let first_unsettled = first_unsettled.unwrap_or(u64::MAX);
+    let (run, beyond): (Vec<_>, Vec<_>) = receipts
+        .into_iter()
+        .partition(|receipt| receipt.tag < first_unsettled);
+    if let Some(last) = run.into_iter().max_by_key(|receipt| receipt.tag) {
+        last.ack(true).await?;
+    }
+    for receipt in beyond {
+        receipt.ack(false).await?;
+    }
+    Ok(())
 }
 
 pub(super) async fn consume(
@@ -117,22 +136,11 @@ impl Subscription {
         }
     }
 
-    /// One frame covers the receipts that no unsettled delivery precedes; the others go one by one.
     pub async fn ack(&mut self, receipts: Vec<Receipt>) -> Result<(), Error> {
         for receipt in &receipts {
             self.unacked.remove(&receipt.tag);
         }
-        let first_unsettled = self.unacked.first().copied().unwrap_or(u64::MAX);
-        let (run, beyond): (Vec<_>, Vec<_>) = receipts
-            .into_iter()
-            .partition(|receipt| receipt.tag < first_unsettled);
-        if let Some(last) = run.into_iter().max_by_key(|receipt| receipt.tag) {
-            last.ack(true).await?;
-        }
-        for receipt in beyond {
-            receipt.ack(false).await?;
-        }
-        Ok(())
+        ack_all(receipts, self.unacked.first().copied()).await
     }
 
     /// Deleting an exchange takes its bindings with it, and tells no consumer.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use futures_util::stream::{FuturesOrdered, FuturesUnordered};
-use futures_util::{FutureExt, StreamExt};
+use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::sync::oneshot::error::RecvError;
 use tokio_util::sync::CancellationToken;
 
@@ -65,9 +65,8 @@ impl<'a> Session<'a> {
                 () = &mut stopped => self.subscription.cancel().await?,
                 _ = binding_checks.tick() => self.subscription.keep_bound().await?,
                 Some(first) = writing.next() => {
-                    let others = std::iter::from_fn(|| writing.next().now_or_never().flatten());
                     let mut stored = Vec::new();
-                    for outcome in std::iter::once(first).chain(others) {
+                    for outcome in with_all_ready(first, &mut writing) {
                         let outcome: Outcome = Result::context(outcome, "a writer lane ended")?;
                         let Outcome { ticket, weight, rejected } = outcome;
                         self.weight -= weight;
@@ -81,8 +80,9 @@ impl<'a> Session<'a> {
                     }
                     self.ack(stored).await?;
                 }
-                Some(buried) = burying.next() => {
-                    self.ack(vec![Result::context(buried, "the dead-letter task ended")?]).await?;
+                Some(first) = burying.next() => {
+                    let buried: Result<_, RecvError> = with_all_ready(first, &mut burying).collect();
+                    self.ack(buried.context("the dead-letter task ended")?).await?;
                 }
                 delivery = self.subscription.next(), if receiving && self.weight < MAX_WEIGHT => {
                     match delivery? {
@@ -148,6 +148,15 @@ impl<'a> Session<'a> {
         }
         Ok(())
     }
+}
+
+fn with_all_ready<S: Stream + Unpin>(
+    first: S::Item,
+    others: &mut S,
+) -> impl Iterator<Item = S::Item> {
+    std::iter::once(first).chain(std::iter::from_fn(|| {
+        others.next().now_or_never().flatten()
+    }))
 }
 
 /// Waits for every record, refused or not.

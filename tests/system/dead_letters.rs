@@ -199,3 +199,19 @@ async fn the_brokers_own_dead_letters_are_listed_and_replayed() {
     scene.ingest([]).await;
     assert_eq!(scene.documents().await.len(), 1);
 }
+
+#[tokio::test]
+async fn no_ack_is_lost_when_a_drain_or_a_drop_ends_right_after_many() {
+    let scene = Scene::new().await.with("amqp.queue_type", "quorum");
+    scene.worker().await.stop().await;
+    for (options, left) in [(&["--all"][..], 0), (&["--reason", "invalid"], 1)] {
+        scene.publish_raw(&scene.name, [Default::default()]).await;
+        reject(&scene, 1000).await;
+        scene
+            .run(&[&["dead", "drop"], options].concat())
+            .await
+            .exits(0);
+        assert_eq!(list(&scene, &[]).await.len(), left);
+        assert_eq!(scene.depth(&scene.name).await, Some(0));
+    }
+}
