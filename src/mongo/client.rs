@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use futures_util::TryStreamExt;
 use mongodb::bson::raw::cstr;
-use mongodb::bson::{Bson, Document, RawDocumentBuf, doc, serialize_to_raw_document_buf};
+use mongodb::bson::{Bson, Document, RawDocumentBuf};
 use mongodb::options::ClientOptions;
 use mongodb::{Client, Database};
 use tokio::sync::{Mutex, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Error, MongoConfig};
+use super::{Error, MongoConfig, Topology};
 
 pub const WRITE_DEADLINE: Duration = Duration::from_secs(30);
 const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
@@ -23,6 +23,7 @@ pub struct Mongo {
     pool: Mutex<Pool>,
     /// The newest pool known to work.
     proven: watch::Sender<u64>,
+    pub(super) last_topology: Mutex<Option<Topology>>,
 }
 
 /// A pool with a silent connection in it is retired whole, for a new generation.
@@ -32,13 +33,6 @@ struct Pool {
     database: Option<Database>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Topology {
-    Standalone,
-    ReplicaSet,
-    Sharded,
-}
-
 impl Mongo {
     /// Connects at the first command.
     pub fn new(config: MongoConfig) -> Self {
@@ -46,6 +40,7 @@ impl Mongo {
             config,
             pool: Mutex::default(),
             proven: watch::Sender::new(0),
+            last_topology: Mutex::default(),
         }
     }
 
@@ -90,21 +85,6 @@ impl Mongo {
             .await
     }
 
-    /// Runs a command with the write concern, and fails unless that was met.
-    pub async fn write(
-        &self,
-        mut command: RawDocumentBuf,
-        deadline: Duration,
-    ) -> Result<Document, Error> {
-        let concern = serialize_to_raw_document_buf(&self.config.write_concern)?;
-        command.append(cstr!("writeConcern"), concern);
-        let reply = self.send(command, deadline).await?;
-        match reply.get("writeConcernError") {
-            Some(failure) => Err(Error::Unconfirmed(failure.to_string())),
-            None => Ok(reply),
-        }
-    }
-
     /// The first batch of a command that opens a cursor.
     pub async fn list(
         &self,
@@ -122,15 +102,6 @@ impl Mongo {
         Ok(documents.collect())
     }
 
-    pub async fn topology(&self, deadline: Duration) -> Result<Topology, Error> {
-        let hello = self.run(doc! {"hello": 1}, deadline).await?;
-        Ok(match hello.get_str("msg") {
-            Ok("isdbgrid") => Topology::Sharded,
-            _ if hello.contains_key("setName") => Topology::ReplicaSet,
-            _ => Topology::Standalone,
-        })
-    }
-
     /// All results of a command that opens a cursor, left as bytes, which is much cheaper.
     pub async fn list_raw(
         &self,
@@ -145,7 +116,11 @@ impl Mongo {
             .await
     }
 
-    async fn send(&self, command: RawDocumentBuf, deadline: Duration) -> Result<Document, Error> {
+    pub(super) async fn send(
+        &self,
+        command: RawDocumentBuf,
+        deadline: Duration,
+    ) -> Result<Document, Error> {
         let call = async |database: Database, command| database.run_raw_command(command).await;
         self.call(command, deadline, call).await
     }

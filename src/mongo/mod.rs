@@ -2,12 +2,14 @@
 
 mod bulk;
 mod client;
+mod durable;
 mod error;
 mod index;
 mod settings;
 
 pub use bulk::{ItemError, Verb, Written};
-pub use client::{Mongo, Topology, WRITE_DEADLINE};
+pub use client::{Mongo, WRITE_DEADLINE};
+pub use durable::Topology;
 pub use error::{DUPLICATE_KEY, Error, UNAUTHORIZED};
 pub use index::Index;
 pub use settings::{MongoConfig, MongoSettings};

@@ -12,6 +12,7 @@ mod clusters;
 mod commands;
 mod dead_letters;
 mod dedupe;
+mod durability;
 mod files;
 mod forms;
 mod lock_routes;

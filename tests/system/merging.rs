@@ -2,7 +2,7 @@ use mongodb::IndexModel;
 use mongodb::bson::{Document, doc};
 use serde_json::json;
 
-use crate::support::{Mongod, Scene, assert_mentions};
+use crate::support::{Scene, assert_mentions};
 
 #[tokio::test]
 async fn abbs_are_replaced_and_sources_grow_at_any_batch_size() {
@@ -93,38 +93,6 @@ async fn other_writers_fields_stay_and_unchanged_records_are_not_written() {
         worker.stop().await.stderr.lines().count() < 8,
         "no line for a good message"
     );
-}
-
-#[tokio::test]
-async fn writes_ask_for_majority_and_journal_unless_the_url_says_otherwise() {
-    let mongod = Mongod::standalone(&[]).await;
-    for (option, concern) in [
-        ("", doc! {"w": "majority", "j": true}),
-        ("&w=1", doc! {"w": 1}),
-    ] {
-        let scene = Scene::on_mongo(mongod.url() + option).await;
-        scene
-            .database
-            .run_command(doc! {"profile": 2})
-            .await
-            .unwrap();
-        scene.ingest([json!({"name": "a"})]).await;
-        scene.ingest([json!({"name": "a"})]).await;
-
-        let profile = scene.database.collection::<Document>("system.profile");
-        let insert = profile
-            .find_one(doc! {"op": "insert"})
-            .await
-            .unwrap()
-            .unwrap();
-        let command = insert.get_document("command").unwrap();
-        assert_eq!(command.get_document("writeConcern").unwrap(), &concern);
-        // Neither a standalone's read nor a local one shows that a record is durable.
-        assert_eq!(
-            profile.count_documents(doc! {"nMatched": 1}).await.unwrap(),
-            1
-        );
-    }
 }
 
 #[tokio::test]

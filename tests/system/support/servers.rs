@@ -126,6 +126,13 @@ impl Mongod {
         self.server.kill().await;
     }
 
+    pub async fn restart_as_replica_set(&mut self) {
+        self.kill().await;
+        self.server.command.args(["--replSet", "set"]);
+        self.start().await;
+        initiate("set", &[self.port]).await;
+    }
+
     pub fn url(&self) -> String {
         direct_url(self.port)
     }

@@ -1,0 +1,65 @@
+//! Sends each write with the write concern that makes it durable on this kind of server.
+
+use std::time::Duration;
+
+use mongodb::bson::raw::cstr;
+use mongodb::bson::{Document, RawDocumentBuf, doc, serialize_to_raw_document_buf};
+use mongodb::options::Acknowledgment;
+
+use super::{Error, Mongo};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Topology {
+    Standalone,
+    ReplicaSet,
+    Sharded,
+}
+
+impl Mongo {
+    pub async fn topology(&self, deadline: Duration) -> Result<Topology, Error> {
+        let hello = self.run(doc! {"hello": 1}, deadline).await?;
+        let topology = match hello.get_str("msg") {
+            Ok("isdbgrid") => Topology::Sharded,
+            _ if hello.contains_key("setName") => Topology::ReplicaSet,
+            // A member that is not yet initiated, or was removed from its set.
+            _ if hello.contains_key("isreplicaset") => Topology::ReplicaSet,
+            _ => Topology::Standalone,
+        };
+        *self.last_topology.lock().await = Some(topology);
+        Ok(topology)
+    }
+
+    /// Runs a command with the write concern, and fails unless that was met.
+    pub async fn write(
+        &self,
+        mut command: RawDocumentBuf,
+        deadline: Duration,
+    ) -> Result<Document, Error> {
+        let known = *self.last_topology.lock().await;
+        let topology = match known {
+            Some(topology) => topology,
+            None => self.topology(deadline).await?,
+        };
+        let is_standalone = topology == Topology::Standalone;
+        let mut concern = self.config.write_concern.clone();
+        // From 8.0, a standalone confirms a "majority" write without waiting for its journal.
+        if is_standalone && self.config.writes_to_majority() {
+            concern.w = Some(Acknowledgment::Nodes(1));
+        }
+        command.append(
+            cstr!("writeConcern"),
+            serialize_to_raw_document_buf(&concern)?,
+        );
+
+        let reply = self.send(command, deadline).await?;
+        if let Some(failure) = reply.get("writeConcernError") {
+            return Err(Error::Unconfirmed(failure.to_string()));
+        }
+        // The server may have restarted as another kind, unseen. A standalone has no cluster time.
+        let seems_standalone = !reply.contains_key("operationTime");
+        if seems_standalone != is_standalone && self.topology(deadline).await? != topology {
+            return Err(Error::Unconfirmed("the server's topology changed".into()));
+        }
+        Ok(reply)
+    }
+}
