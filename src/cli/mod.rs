@@ -80,9 +80,8 @@ pub fn main() -> ExitCode {
 
 fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     // Before the settings, which it does not need and may not be able to read.
-    if let Command::Lock(lock::Command::Watchdog { group }) = cli.command {
-        lock::watchdog::watch(group);
-        return Ok(ExitCode::SUCCESS);
+    if let Command::Lock(lock::Command::Helper(helper)) = cli.command {
+        return helper.run();
     }
     let file = cli
         .config

@@ -1,6 +1,7 @@
 use std::io::Write;
+use std::path::PathBuf;
 
-use mongodb::bson::doc;
+use mongodb::bson::{Document, doc};
 use nix::sys::signal::Signal;
 use nix::unistd::ttyname;
 
@@ -25,6 +26,16 @@ async fn started(process: Process) -> Process {
     })
     .await;
     process
+}
+
+/// Builds a C file of `tests/data` into a library to preload.
+async fn shim(scene: &Scene, name: &str) -> PathBuf {
+    let library = scene.dir.path().join(format!("{name}.so"));
+    let source = format!("{}/tests/data/{name}.c", env!("CARGO_MANIFEST_DIR"));
+    let mut compile = scene.command_of("cc", &["-shared", "-fPIC", &source, "-ldl", "-o"]);
+    compile.arg(&library);
+    Process::spawn(compile).output().await.exits(0);
+    library
 }
 
 /// Takes the lock next, and checks that the old holder writes nothing from then on.
@@ -117,6 +128,38 @@ async fn the_command_of_a_killed_or_paused_holder_stops_before_the_lock_frees() 
 }
 
 #[tokio::test]
+async fn a_holder_killed_or_paused_while_it_starts_never_runs_its_command() {
+    let case = async |nth: &str, signal: Signal| {
+        let scene = Scene::new().await;
+        let mut command = scene.command(&lock_run(&["--ttl", "4s"], STUBBORN));
+        command
+            .env("LD_PRELOAD", shim(&scene, "interrupt").await)
+            .env("NTH", nth)
+            .env("SIGNAL", (signal as i32).to_string());
+        let holder = Process::spawn(command);
+        until("it has had the lock", async || {
+            let locks = scene.database.collection::<Document>("locks");
+            locks.count_documents(doc! {"fence": 1}).await.unwrap() == 1
+        })
+        .await;
+        let successor = lock_run(&["--wait", "100s"], "echo $LOCK_FENCE >> trace");
+        scene.run(&successor).await.exits(0);
+        if signal == Signal::SIGSTOP {
+            holder.signal(Signal::SIGCONT);
+            holder.output().await.exits(75);
+        }
+        let trace = std::fs::read_to_string(scene.dir.path().join("trace")).unwrap();
+        assert_eq!(trace, "2\n", "{signal} after child {nth}");
+    };
+    tokio::join!(
+        case("1", Signal::SIGKILL),
+        case("1", Signal::SIGSTOP),
+        case("2", Signal::SIGKILL),
+        case("2", Signal::SIGSTOP),
+    );
+}
+
+#[tokio::test]
 async fn a_broken_lock_stops_its_command() {
     let scene = Scene::new().await;
     let holder = started(scene.spawn(&lock_run(&["--ttl", "4s"], STUBBORN))).await;
@@ -127,10 +170,7 @@ async fn a_broken_lock_stops_its_command() {
 #[tokio::test]
 async fn a_clock_that_is_an_hour_off_changes_nothing() {
     let scene = Scene::new().await;
-    let shim = scene.dir.path().join("skew.so");
-    let mut compile = scene.command_of("cc", &["-shared", "-fPIC", "-o", shim.to_str().unwrap()]);
-    compile.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/skew.c"));
-    Process::spawn(compile).output().await.exits(0);
+    let shim = shim(&scene, "skew").await;
     let skewed = |seconds: &str, arguments: &[&str]| {
         let mut command = scene.command(arguments);
         command

@@ -8,9 +8,11 @@ use std::time::Duration;
 
 use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::unistd::{Pid, getpgrp, tcgetpgrp, tcsetpgrp};
-use tokio::process::{Child, Command};
+use tokio::process::Child;
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{sleep, timeout};
+
+use super::gate::Gate;
 
 pub struct Group {
     pub id: Pid,
@@ -20,16 +22,12 @@ pub struct Group {
 }
 
 impl Group {
-    pub fn start(command: &[OsString], fence: i64) -> io::Result<Self> {
-        let (program, arguments) = command.split_first().ok_or(io::ErrorKind::NotFound)?;
+    /// The command runs once the gate is opened.
+    pub fn start(command: &[OsString], fence: i64) -> io::Result<(Self, Gate)> {
         let child_changes = unix::signal(SignalKind::child())?;
         // Nor must Ctrl-Z stop the renewals: a handler, once set, stays.
         drop(unix::signal(SignalKind::from_raw(Signal::SIGTSTP as i32))?);
-        let child = Command::new(program)
-            .args(arguments)
-            .env("LOCK_FENCE", fence.to_string())
-            .process_group(0)
-            .spawn()?;
+        let (gate, child) = Gate::start(command, fence)?;
         let id = Pid::from_raw(child.id().ok_or(io::ErrorKind::NotFound)? as i32);
         let group = Self {
             id,
@@ -41,7 +39,7 @@ impl Group {
         if io::stdin().is_terminal() && io::stdout().is_terminal() {
             group.resume_in_foreground();
         }
-        Ok(group)
+        Ok((group, gate))
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -1,7 +1,9 @@
+mod gate;
 mod group;
 mod run;
-pub mod watchdog;
+mod watchdog;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,15 +28,40 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
+    #[command(flatten)]
+    Helper(Helper),
+}
+
+/// The processes that `lock run` starts.
+#[derive(clap::Subcommand)]
+pub enum Helper {
+    #[command(hide = true)]
+    Gate {
+        pipe: i32,
+        #[arg(last = true)]
+        command: Vec<OsString>,
+    },
     #[command(hide = true)]
     Watchdog { group: i32 },
+}
+
+impl Helper {
+    pub fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Gate { pipe, command } => Ok(gate::pass(pipe, &command)?),
+            Self::Watchdog { group } => {
+                watchdog::watch(group);
+                Ok(ExitCode::SUCCESS)
+            }
+        }
+    }
 }
 
 pub async fn run(command: Command, settings: &Settings) -> anyhow::Result<ExitCode> {
     let locks = Locks::new(&settings.mongo);
     match command {
         Command::Run(args) => return run::run(args, locks).await,
-        Command::Watchdog { .. } => {}
+        Command::Helper(helper) => return helper.run(),
         Command::List(format) => {
             for lease in locks.list().await? {
                 format.report(json!(lease), printable(&describe(&lease)))?;

@@ -1,19 +1,21 @@
 //! `lock run`.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
 use std::os::unix::process::ExitStatusExt;
-use std::process::ExitCode;
+use std::process::{ExitCode, ExitStatus};
 use std::time::Duration;
 
+use anyhow::Context;
 use futures_util::stream::{self, Stream, StreamExt};
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::Instant;
 
 use super::group::Group;
-use super::{obtain, parse_name, watchdog};
+use super::watchdog::Watchdog;
+use super::{obtain, parse_name};
 use crate::cli::output::note;
-use crate::lock::{Claim, Locks, TTLS};
+use crate::lock::{Claim, Guard, Locks, TTLS};
 
 /// `EX_TEMPFAIL` of sysexits.h.
 const NO_LOCK: u8 = 75;
@@ -57,50 +59,15 @@ pub async fn run(args: Args, locks: Locks) -> anyhow::Result<ExitCode> {
             return Ok(NO_LOCK.into());
         }
     };
-    let mut signals = forwarded_signals()?;
-    let mut watchdog_failure = Ok(());
-    let mut group = match Group::start(&args.command, guard.fence) {
-        Ok(group) => group,
-        Err(error) => {
-            guard.release().await;
-            note(format_args!(
-                "cannot run {}: {error}",
-                args.command[0].display()
-            ));
-            // As a shell says it.
-            return Ok(if error.kind() == ErrorKind::NotFound {
-                127
-            } else {
-                126
-            }
-            .into());
-        }
-    };
-
     // The group is asked to stop at the notice, killed half way, and killed again by the
     // watchdog shortly before the end, in case this process cannot act.
     let grace = guard.notice() / 2;
-    let id = group.id;
-    let mut watchdog = Box::pin(watchdog::feed(id, guard.safe_until(), grace / 2));
-    let status = loop {
-        tokio::select! {
-            biased;
-            () = guard.lost() => break None,
-            Err(error) = &mut watchdog => {
-                watchdog_failure = Err(error);
-                break None;
-            }
-            status = group.wait() => break Some(status?),
-            Some(signal) = signals.next() => group.signal(signal),
-        }
-    };
-    group.stop(grace).await;
-    drop((watchdog, group));
-
-    let Some(status) = status else {
-        note("the lock was lost, and the command was stopped");
+    let ending = supervise(&args.command, &guard, grace).await;
+    let Ok(Some(status)) = ending else {
         let _ = tokio::time::timeout(grace, guard.release()).await;
-        return watchdog_failure.map(|()| NO_LOCK.into());
+        ending?;
+        note("the lock was lost, and the command was stopped");
+        return Ok(NO_LOCK.into());
     };
     if !guard.release().await {
         note("the lock was lost before the command ended");
@@ -108,6 +75,42 @@ pub async fn run(args: Args, locks: Locks) -> anyhow::Result<ExitCode> {
     }
     let code = status.code().or(status.signal().map(|signal| 128 + signal));
     Ok((code.unwrap_or(1) as u8).into())
+}
+
+/// Runs the command, and leaves nothing of its group. `None` if the lease could not cover it.
+async fn supervise(
+    command: &[OsString],
+    guard: &Guard,
+    grace: Duration,
+) -> anyhow::Result<Option<ExitStatus>> {
+    let mut signals = forwarded_signals()?;
+    let mut safe_until = guard.safe_until();
+    let shortly_before = |end: Instant| end.checked_sub(grace / 2).unwrap_or(end);
+    let deadline = shortly_before(*safe_until.borrow_and_update());
+    let (mut group, gate) = Group::start(command, guard.fence).context("cannot start a process")?;
+    let mut watchdog = Watchdog::start(group.id, deadline).context("cannot start the watchdog")?;
+    // From here on the watchdog covers any pause, but there may have been one already.
+    if deadline <= Instant::now() {
+        return Ok(None);
+    }
+    gate.open();
+
+    let status = loop {
+        tokio::select! {
+            biased;
+            () = guard.lost() => break None,
+            Ok(()) = safe_until.changed() => {
+                if watchdog.extend(shortly_before(*safe_until.borrow())).is_err() {
+                    note("the watchdog has ended");
+                    break None;
+                }
+            }
+            status = group.wait() => break Some(status?),
+            Some(signal) = signals.next() => group.signal(signal),
+        }
+    };
+    group.stop(grace).await;
+    Ok(status)
 }
 
 fn forwarded_signals() -> std::io::Result<impl Stream<Item = Signal> + Unpin> {
