@@ -47,6 +47,12 @@ impl Guard {
         self.safe_until.clone()
     }
 
+    /// Whether `lost` is due.
+    pub fn is_lost(&self) -> bool {
+        let is_refused = self.safe_until.has_changed().is_err();
+        is_refused || *self.safe_until.borrow() <= Instant::now() + self.notice()
+    }
+
     /// Returns when the holder must stop: a renewal was refused, or none got through in time.
     pub async fn lost(&self) {
         let mut safe_until = self.safe_until();

@@ -1,9 +1,9 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use mongodb::bson::{Document, doc};
-use nix::sys::signal::Signal;
-use nix::unistd::ttyname;
+use mongodb::bson::doc;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::{Pid, ttyname};
 
 use crate::support::{Process, Scene, assert_mentions, until};
 
@@ -36,6 +36,24 @@ async fn shim(scene: &Scene, name: &str) -> PathBuf {
     compile.arg(&library);
     Process::spawn(compile).output().await.exits(0);
     library
+}
+
+fn watchdog_of(holder: &Process) -> Pid {
+    let parent = format!("\nPPid:\t{}\n", holder.pid());
+    let mut processes = std::fs::read_dir("/proc").unwrap().flatten();
+    let found = processes.find(|process| {
+        let read = |file| std::fs::read_to_string(process.path().join(file)).unwrap_or_default();
+        read("status").contains(&parent) && read("cmdline").contains("\0watchdog\0")
+    });
+    Pid::from_raw(
+        found
+            .unwrap()
+            .file_name()
+            .to_str()
+            .unwrap()
+            .parse()
+            .unwrap(),
+    )
 }
 
 /// Takes the lock next, and checks that the old holder writes nothing from then on.
@@ -87,12 +105,17 @@ async fn the_lock_is_renewed_while_the_command_runs_and_signals_reach_it() {
     let scene = Scene::new().await;
     let script = "trap 'exit 9' TERM; echo started; sleep 600 & wait";
     let holder = started(scene.spawn(&lock_run(&["--ttl", "3s"], script))).await;
+    // A watchdog that falls behind must read on to the newest deadline.
+    let watchdog = watchdog_of(&holder);
+    kill(watchdog, Signal::SIGSTOP).unwrap();
     let refused = scene
         .run(&lock_run(&["--wait", "4s"], "echo ran"))
         .await
         .exits(75);
     assert_mentions(&refused.stderr, &["held by", &holder.pid().to_string()]);
     assert_eq!(refused.stdout, "");
+    kill(watchdog, Signal::SIGCONT).unwrap();
+    scene.run(&lock_run(&[], "true")).await.exits(75);
     holder.signal(Signal::SIGTERM);
     holder.output().await.exits(9);
     assert_eq!(scene.run(&["lock", "list"]).await.exits(0).stdout, "");
@@ -118,6 +141,7 @@ async fn the_command_of_a_killed_or_paused_holder_stops_before_the_lock_frees() 
             scene.dir.path().join("trace").exists()
         })
         .await;
+        kill(watchdog_of(&holder), Signal::SIGTERM).unwrap();
         holder.signal(signal);
         succeed(&scene).await;
         if signal == Signal::SIGSTOP {
@@ -137,9 +161,8 @@ async fn a_holder_killed_or_paused_while_it_starts_never_runs_its_command() {
             .env("NTH", nth)
             .env("SIGNAL", (signal as i32).to_string());
         let holder = Process::spawn(command);
-        until("it has had the lock", async || {
-            let locks = scene.database.collection::<Document>("locks");
-            locks.count_documents(doc! {"fence": 1}).await.unwrap() == 1
+        until("it is interrupted", async || {
+            holder.log().contains("interrupted")
         })
         .await;
         let successor = lock_run(&["--wait", "100s"], "echo $LOCK_FENCE >> trace");
@@ -157,6 +180,16 @@ async fn a_holder_killed_or_paused_while_it_starts_never_runs_its_command() {
         case("2", Signal::SIGKILL),
         case("2", Signal::SIGSTOP),
     );
+}
+
+#[tokio::test]
+async fn a_command_does_not_outlive_its_watchdog() {
+    let scene = Scene::new().await;
+    let job = lock_run(&["--ttl", "24h"], "echo started; exec sleep 600");
+    let holder = started(scene.spawn(&job)).await;
+    kill(watchdog_of(&holder), Signal::SIGKILL).unwrap();
+    assert_mentions(&holder.output().await.exits(75).stderr, &["watchdog"]);
+    scene.run(&lock_run(&[], "true")).await.exits(0);
 }
 
 #[tokio::test]

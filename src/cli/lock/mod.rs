@@ -50,7 +50,7 @@ impl Helper {
         match self {
             Self::Gate { pipe, command } => Ok(gate::pass(pipe, &command)?),
             Self::Watchdog { group } => {
-                watchdog::watch(group);
+                watchdog::watch(group)?;
                 Ok(ExitCode::SUCCESS)
             }
         }

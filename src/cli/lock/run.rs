@@ -5,7 +5,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitCode, ExitStatus};
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, anyhow, ensure};
 use futures_util::stream::{self, Stream, StreamExt};
 use nix::sys::signal::Signal;
 use tokio::signal::unix::{SignalKind, signal};
@@ -62,12 +62,13 @@ pub async fn run(args: Args, locks: Locks) -> anyhow::Result<ExitCode> {
     // The group is asked to stop at the notice, killed half way, and killed again by the
     // watchdog shortly before the end, in case this process cannot act.
     let grace = guard.notice() / 2;
-    let ending = supervise(&args.command, &guard, grace).await;
-    let Ok(Some(status)) = ending else {
-        let _ = tokio::time::timeout(grace, guard.release()).await;
-        ending?;
-        note("the lock was lost, and the command was stopped");
-        return Ok(NO_LOCK.into());
+    let status = match supervise(&args.command, &guard, grace).await {
+        Ok(status) => status,
+        Err(error) => {
+            note(format_args!("{error:#}"));
+            let _ = tokio::time::timeout(grace, guard.release()).await;
+            return Ok(NO_LOCK.into());
+        }
     };
     if !guard.release().await {
         note("the lock was lost before the command ended");
@@ -77,40 +78,42 @@ pub async fn run(args: Args, locks: Locks) -> anyhow::Result<ExitCode> {
     Ok((code.unwrap_or(1) as u8).into())
 }
 
-/// Runs the command, and leaves nothing of its group. `None` if the lease could not cover it.
+/// Runs the command for as long as the lease covers it, and leaves nothing of its group.
 async fn supervise(
     command: &[OsString],
     guard: &Guard,
     grace: Duration,
-) -> anyhow::Result<Option<ExitStatus>> {
+) -> anyhow::Result<ExitStatus> {
     let mut signals = forwarded_signals()?;
+    let (mut group, gate) = Group::start(command, guard.fence).context("cannot start a process")?;
+    let mut watchdog = Watchdog::start(group.id)
+        .await
+        .context("cannot start the watchdog")?;
     let mut safe_until = guard.safe_until();
     let shortly_before = |end: Instant| end.checked_sub(grace / 2).unwrap_or(end);
-    let deadline = shortly_before(*safe_until.borrow_and_update());
-    let (mut group, gate) = Group::start(command, guard.fence).context("cannot start a process")?;
-    let mut watchdog = Watchdog::start(group.id, deadline).context("cannot start the watchdog")?;
+    watchdog.kill_at(shortly_before(*safe_until.borrow_and_update()))?;
     // From here on the watchdog covers any pause, but there may have been one already.
-    if deadline <= Instant::now() {
-        return Ok(None);
-    }
+    ensure!(
+        !guard.is_lost(),
+        "the lock was lost before the command started"
+    );
     gate.open();
 
-    let status = loop {
+    let ending = loop {
         tokio::select! {
             biased;
-            () = guard.lost() => break None,
+            () = guard.lost() => break Err(anyhow!("the lock was lost")),
+            () = watchdog.ended() => break Err(anyhow!("the lock's watchdog has ended")),
             Ok(()) = safe_until.changed() => {
-                if watchdog.extend(shortly_before(*safe_until.borrow())).is_err() {
-                    note("the watchdog has ended");
-                    break None;
-                }
+                // It fails only if the watchdog has ended.
+                let _ = watchdog.kill_at(shortly_before(*safe_until.borrow()));
             }
-            status = group.wait() => break Some(status?),
+            status = group.wait() => break status.map_err(Into::into),
             Some(signal) = signals.next() => group.signal(signal),
         }
     };
     group.stop(grace).await;
-    Ok(status)
+    ending.context("the command was stopped")
 }
 
 fn forwarded_signals() -> std::io::Result<impl Stream<Item = Signal> + Unpin> {

@@ -1,45 +1,53 @@
 //! A second process that kills the command's group if `lock run` itself is killed or paused.
 //!
-//! It reads the group's deadline, a line at each renewal. That is a time on the monotonic clock,
-//! in milliseconds, because a span would grow by any pause between its writing and its reading.
+//! It reads the group's deadline at each renewal. That is a time on the monotonic clock, because a
+//! span would grow by any pause between its writing and its reading.
 
 use std::io::{self, PipeWriter, Write};
+use std::os::fd::AsFd;
 use std::process::Stdio;
-use std::sync::mpsc;
 use std::time::Duration;
 
-use nix::sys::signal::{Signal, killpg};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, Signal, killpg};
 use nix::time::ClockId;
-use nix::unistd::Pid;
+use nix::unistd::{Pid, read, write};
+use tokio::io::AsyncReadExt;
 use tokio::process::{Child, Command};
 use tokio::time::Instant;
 
 /// Dropping it ends the watchdog.
 pub struct Watchdog {
-    _process: Child,
-    pipe: PipeWriter,
+    process: Child,
+    deadlines: PipeWriter,
 }
 
 impl Watchdog {
-    pub fn start(group: Pid, deadline: Instant) -> io::Result<Self> {
-        let (reader, mut pipe) = io::pipe()?;
-        send(&mut pipe, deadline)?;
-        let process = Command::new(std::env::current_exe()?)
+    /// Returns once it is watching, as yet with no deadline.
+    pub async fn start(group: Pid) -> io::Result<Self> {
+        let (reader, deadlines) = io::pipe()?;
+        let mut process = Command::new(std::env::current_exe()?)
             .args(["lock", "watchdog", &group.to_string()])
             .stdin(reader)
-            .stdout(Stdio::null())
+            .stdout(Stdio::piped())
             .process_group(0)
             .kill_on_drop(true)
             .spawn()?;
-        Ok(Self {
-            _process: process,
-            pipe,
-        })
+        let mut ready = process.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+        ready.read_u8().await?;
+        Ok(Self { process, deadlines })
     }
 
-    /// Fails if the watchdog is gone.
-    pub fn extend(&mut self, deadline: Instant) -> io::Result<()> {
-        send(&mut self.pipe, deadline)
+    pub fn kill_at(&mut self, deadline: Instant) -> io::Result<()> {
+        // In this order, a pause between the two readings can only make the deadline earlier.
+        let deadline = monotonic_now()? + deadline.duration_since(Instant::now());
+        let millis = deadline.as_millis() as u64;
+        self.deadlines.write_all(&millis.to_ne_bytes())
+    }
+
+    /// Cancel-safe.
+    pub async fn ended(&mut self) {
+        let _ = self.process.wait().await;
     }
 }
 
@@ -47,23 +55,24 @@ fn monotonic_now() -> io::Result<Duration> {
     Ok(ClockId::CLOCK_MONOTONIC.now()?.into())
 }
 
-fn send(pipe: &mut PipeWriter, deadline: Instant) -> io::Result<()> {
-    // In this order, a pause between the two readings can only make the deadline earlier.
-    let deadline = monotonic_now()? + deadline.duration_since(Instant::now());
-    pipe.write_all(format!("{}\n", deadline.as_millis()).as_bytes())
+pub fn watch(group: i32) -> io::Result<()> {
+    let waited = wait_for_deadline();
+    let _ = killpg(Pid::from_raw(group), Signal::SIGKILL);
+    waited
 }
 
-pub fn watch(group: i32) {
-    let (sender, deadlines) = mpsc::channel();
-    std::thread::spawn(move || {
-        let lines = io::stdin().lines().map_while(Result::ok);
-        lines
-            .flat_map(|line| line.parse().map(Duration::from_millis))
-            .try_for_each(|deadline| sender.send(deadline))
-    });
-    let mut allowance = Duration::MAX;
-    while let Ok(deadline) = deadlines.recv_timeout(allowance) {
-        allowance = monotonic_now().map_or(Duration::ZERO, |now| deadline.saturating_sub(now));
+/// Also returns when `lock run` is gone.
+fn wait_for_deadline() -> io::Result<()> {
+    // A service manager or pkill asks all our processes to stop, and this one must be the last.
+    SigSet::all().thread_block()?;
+    write(io::stdout(), b"\n")?;
+    let stdin = io::stdin();
+    let (mut allowance, mut millis) = (PollTimeout::NONE, [0; 8]);
+    let mut pipe = [PollFd::new(stdin.as_fd(), PollFlags::POLLIN)];
+    while poll(&mut pipe, allowance)? > 0 && read(&stdin, &mut millis)? == millis.len() {
+        let deadline = Duration::from_millis(u64::from_ne_bytes(millis));
+        let left = deadline.saturating_sub(monotonic_now()?);
+        allowance = left.try_into().map_err(io::Error::other)?;
     }
-    let _ = killpg(Pid::from_raw(group), Signal::SIGKILL);
+    Ok(())
 }
