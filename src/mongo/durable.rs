@@ -55,9 +55,10 @@ impl Mongo {
         if let Some(failure) = reply.get("writeConcernError") {
             return Err(Error::Unconfirmed(failure.to_string()));
         }
-        // The server may have restarted as another kind, unseen. A standalone has no cluster time.
-        let seems_standalone = !reply.contains_key("operationTime");
-        if seems_standalone != is_standalone && self.topology(deadline).await? != topology {
+        // The server may have restarted as another kind, unseen. A cluster time in the reply rules
+        // out a standalone, but its absence proves nothing.
+        let is_as_expected = !is_standalone && reply.contains_key("operationTime");
+        if !is_as_expected && self.topology(deadline).await? != topology {
             return Err(Error::Unconfirmed("the server's topology changed".into()));
         }
         Ok(reply)

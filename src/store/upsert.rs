@@ -85,6 +85,10 @@ impl Store {
             self.read(round, target).await?
         };
         let mut plan = self.plan(round, &stored, batch, target);
+        // A standalone server reads what is not yet journaled. Any journaled write flushes it all.
+        if plan.skipped.len() == round.len() && self.may_be_standalone(target).await? {
+            plan.by_key.extend(plan.skipped.pop());
+        }
         let mut tally = Tally {
             unchanged: plan.skipped.iter().map(|c| c.positions.len()).sum(),
             ..Tally::default()
@@ -118,6 +122,12 @@ impl Store {
                 .push((positions, refusal::judge(error, &self.rules.key)?));
         }
         Ok(tally)
+    }
+
+    /// Asks again, because the server may have restarted as one since the last look.
+    async fn may_be_standalone(&self, target: &Target) -> Result<bool, Error> {
+        Ok(target.topology == Topology::Standalone
+            || self.mongo.topology(WRITE_DEADLINE).await? == Topology::Standalone)
     }
 
     /// A document that does not fit the one reply is taken for absent, and merged by key later.
@@ -185,13 +195,6 @@ impl Store {
                 plan.by_id
                     .push((change, id, statements::is_newer(change, document)));
             }
-        }
-        // A standalone server reads what is not yet journaled. Any journaled write flushes it all.
-        if target.topology == Topology::Standalone
-            && plan.skipped.len() == round.len()
-            && let Some(change) = plan.skipped.pop()
-        {
-            plan.by_key.push(change);
         }
         plan
     }

@@ -103,3 +103,29 @@ async fn a_standalone_that_becomes_a_replica_set_gets_majority_writes() {
         doc! {"w": "majority", "j": true}
     );
 }
+
+#[tokio::test]
+async fn a_replica_set_that_becomes_a_standalone_is_not_trusted_on_a_read() {
+    let mut mongod = Mongod::replica_set("set", 1, &[]).await.remove(0);
+    let scene = Scene::on_mongo(mongod.url()).await;
+    let worker = scene.worker().await;
+    let record = [json!({"name": "a"})];
+    scene.publish(record.clone()).await;
+    worker.acks(1).await;
+
+    // The worker's periodic look fails from now on, so it cannot tell of the change.
+    let blind = "failpoint.failCommand=\
+        {mode: 'alwaysOn', data: {failCommands: ['listIndexes'], errorCode: 8}}";
+    mongod
+        .restart_as_standalone(&["--setParameter", blind])
+        .await;
+    start_profiling(&scene).await;
+    // The first may meet a broken connection, and a retry is written in any case.
+    for acked in [2, 3] {
+        scene.publish(record.clone()).await;
+        worker.acks(acked).await;
+    }
+    let profile = scene.database.collection::<Document>("system.profile");
+    let matched = profile.count_documents(doc! {"nMatched": 1}).await;
+    assert!(matched.unwrap() >= 2);
+}

@@ -133,6 +133,19 @@ impl Mongod {
         initiate("set", &[self.port]).await;
     }
 
+    pub async fn restart_as_standalone(&mut self, options: &[&str]) {
+        // A standalone does not replay the oplog, so it has only what a checkpoint has.
+        let admin = self.client().await.database("admin");
+        admin.run_command(doc! {"fsync": 1}).await.unwrap();
+        self.kill().await;
+        let old = self.server.command.as_std();
+        let mut command = Command::new(old.get_program());
+        let arguments = old.get_args().take_while(|word| *word != "--replSet");
+        command.args(arguments).args(options).kill_on_drop(true);
+        self.server.command = command;
+        self.start().await;
+    }
+
     pub fn url(&self) -> String {
         direct_url(self.port)
     }
