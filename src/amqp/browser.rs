@@ -1,7 +1,7 @@
-//! Goes once through the dead queue, a page at a time.
+//! Reads the dead queue once, a page at a time.
 //!
-//! AMQP cannot peek. Letters stay unacked until the end, and then return. A quorum queue keeps
-//! them in the order of their return, so only a pass over all of them leaves the order as it was.
+//! AMQP cannot peek, so dead letters stay unacked until the pass ends, and are then requeued. A
+//! quorum queue keeps them in the order of requeueing, so only a full pass preserves their order.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use super::subscription::{ack_all, consume};
 use super::{Connection, Error, Publisher, Queue, Spool, WINDOW_BYTES};
 
 const PAGE: u32 = 200;
-/// RabbitMQ 3.10 shuffles more letters than this when they return at once.
+/// RabbitMQ 3.10 reorders messages if one nack requeues more than this many.
 const ORDERED_RETURN: usize = 32;
 /// Half of RabbitMQ 4's default delivery limit, which a policy can put on our queue too.
 const SAFE_RETURNS_IN_OUR_QUEUE: i64 = 10;
@@ -28,20 +28,22 @@ pub struct Browser {
     connection: Connection,
     channel: Channel,
     spool: Arc<Spool>,
-    /// Marks each copy that this pass publishes. A letter with a priority can overtake others, so
-    /// one that comes back is known by this mark and not by its place.
+    /// Marks each copy that this pass publishes, so that the pass can skip it. Position in the
+    /// queue is not enough, because a message with a priority can overtake others.
     pass_id: String,
-    /// Letters that arrive later are left alone, so a replay ends even if they are its own.
+    /// The queue's depth at the start. The pass stops there, so a replay ends even if its messages
+    /// are rejected again.
     pub total: u32,
-    /// The queue has the arguments that we give it. Someone else's may have any delivery limit.
+    /// Whether the queue has the arguments that we declare. If not, it may have any delivery limit.
     is_ours: bool,
     seen: u32,
-    /// For each page, the tags that are not acked.
+    /// The unacked delivery tags of each page.
     held: Vec<BTreeSet<u64>>,
 }
 
-/// The broker also counts 0 letters, and 0 consumers, when the queue's leader does not answer. So
-/// this subscribes, and trusts a count only if it includes that consumer.
+/// Verifies a message count of 0. The broker also reports 0 messages and 0 consumers when the
+/// queue's leader does not answer, so this subscribes, and trusts only a reply that counts a
+/// consumer.
 async fn recount(connection: &Connection) -> Result<u32, Error> {
     let queue = &connection.broker.dead_queue;
     let counted = async {
@@ -74,7 +76,7 @@ impl Browser {
             state => state.unwrap_or_default().ready,
         };
         let is_ours = total == 0 || connection.is_ours(Queue::Dead).await;
-        // Before the first letter is taken, since taking it already counts against it.
+        // Checked before consuming, since each delivery counts towards the delivery limit.
         if !is_ours && let Some(hindrance) = connection.publishing_hindrance().await {
             return Err(Error::CannotRenew(Box::new(hindrance)));
         }
@@ -90,7 +92,7 @@ impl Browser {
         })
     }
 
-    /// Empty at the end.
+    /// The next page, which is empty once the pass is complete.
     pub async fn page(&mut self) -> Result<Vec<DeadLetter>, Error> {
         loop {
             let mut page = self
@@ -120,8 +122,8 @@ impl Browser {
                     silent_since = Instant::now();
                 }
                 Err(_) if silent_since.elapsed() > DEADLINE => return Err(Error::Unanswered),
-                // Someone else has taken the rest, or it is on its way. The count would wait
-                // behind the letters, for longer than the spool leaves them unread.
+                // Another consumer has the rest, or it is still in transit. The count has a short
+                // timeout: its reply can be behind deliveries that this loop must read first.
                 Err(_) => match timeout(Duration::from_secs(1), self.ready()).await {
                     Ok(Ok(0)) => break,
                     Ok(Err(error)) => return Err(error),
@@ -148,7 +150,7 @@ impl Browser {
         DeadLetter::new(message, receipt).await
     }
 
-    /// Whether returning these letters could bring them near the queue's delivery limit.
+    /// Whether requeueing these dead letters could bring them near the queue's delivery limit.
     pub fn would_age_out(&self, letters: &[DeadLetter]) -> bool {
         let safe_returns = if self.is_ours {
             SAFE_RETURNS_IN_OUR_QUEUE
@@ -158,7 +160,7 @@ impl Browser {
         letters.iter().any(|letter| letter.returns >= safe_returns)
     }
 
-    /// Takes letters of the latest page.
+    /// Acks `letters`, which deletes them. They must be from the latest page.
     pub async fn remove(&mut self, letters: Vec<DeadLetter>) -> Result<(), Error> {
         let receipts: Vec<_> = letters.into_iter().map(|letter| letter.receipt).collect();
         if let Some(page) = self.held.last_mut() {
@@ -203,7 +205,7 @@ impl Browser {
             .ready)
     }
 
-    /// Returns the letters that were not removed, and waits until the next command can see them.
+    /// Requeues the remaining dead letters, and waits until the next command can see them.
     pub async fn close(self) -> Result<(), Error> {
         let back = BasicNackOptions {
             multiple: true,
@@ -215,7 +217,8 @@ impl Browser {
             for last in page.iter().rev().step_by(ORDERED_RETURN).rev() {
                 in_time(self.channel.basic_nack(*last, back)).await?;
             }
-            // Page by page, or the broker mixes them. Another reader can keep the count from rising.
+            // Wait for each page, or the broker interleaves them. The wait has a timeout, because
+            // another consumer can keep the count from rising.
             let returned = async {
                 while self.ready().await.is_ok_and(|ready| ready < expected) {
                     sleep(Duration::from_millis(2)).await;

@@ -67,7 +67,7 @@ impl Connection {
             let state = self.inspect(queue).await?;
             if state.is_some() {
                 let mut faults = self.describe(queue).await.diagnose();
-                // The `dead` commands publish letters anew before they reach a limit.
+                // The dead queue's limit is harmless: `dead` commands republish before it is hit.
                 faults.retain(|fault| queue == Queue::Work || fault.check != "delivery limit");
                 findings.extend(faults);
             }
@@ -159,7 +159,7 @@ impl Connection {
     }
 
     pub(super) async fn publishing_hindrance(&self) -> Option<Error> {
-        // On a connection of its own, which an alarm would block.
+        // Uses a separate connection, because an alarm blocks any connection that publishes.
         let attempt = async {
             Self::open(&self.broker, "check")
                 .await?

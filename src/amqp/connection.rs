@@ -1,4 +1,4 @@
-//! A connection. Nothing recovers it: after any error its owner opens a new one.
+//! Connects to a node of the broker.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,9 +12,10 @@ use super::error::{ACCESS_REFUSED, NOT_ALLOWED, in_time};
 use super::stream::Inflow;
 use super::{Broker, Error, transport};
 
-/// The head start of each node over the next, so that a silent one delays nobody for long.
+/// The delay between attempts on successive nodes, so that an unresponsive node costs little time.
 const STAGGER: Duration = Duration::from_millis(300);
 
+/// A connection to one node. It does not reconnect: after any error, its owner opens a new one.
 pub struct Connection {
     pub(super) broker: Broker,
     pub(super) inner: lapin::Connection,
@@ -78,7 +79,7 @@ impl Connection {
     }
 }
 
-/// Certificates that OpenSSL takes and rustls never will, by the name of rustls's error.
+/// Explains a certificate that OpenSSL accepts and rustls rejects, from rustls's error text.
 fn certificate_fault(error: &str) -> Option<&'static str> {
     let faults = [
         (

@@ -1,4 +1,4 @@
-//! The form of a dead letter.
+//! The headers and properties of dead letters, and of their replayed copies.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
@@ -24,10 +24,10 @@ const PRIORITY: &str = "x-reject-priority";
 pub(super) const PASS_ID: &str = "x-replay-id";
 const OWN_HEADERS: [&str; 7] = [ID, REASON, DETAIL, TIME, PRIORITY, PASS_ID, ORIGIN];
 
-/// They would route copies elsewhere, or describe a queue that the message has left.
+/// Never copied: these headers would route a copy elsewhere, or describe the previous queue.
 const UNSAFE_HEADERS: [&str; 4] = ["CC", "BCC", "x-delivery-count", "x-acquired-count"];
 const MAX_HEADER_BYTES: usize = 64 * 1024;
-/// For the frame's own bytes, and the headers that the broker adds on delivery.
+/// Room in a frame for its own overhead, and for the headers that the broker adds on delivery.
 const FRAME_RESERVE: usize = 256;
 const MAX_DETAIL_BYTES: usize = 1000;
 
@@ -68,7 +68,7 @@ impl Reject {
 }
 
 impl Message {
-    /// Equal for each delivery of one message.
+    /// A hash of the body and properties that stays the same when the message is redelivered.
     pub async fn fingerprint(&self) -> Result<u64, Error> {
         let copy = copy(self.load().await?, Queue::Dead, &[], usize::MAX);
         let parts = (&copy.original.body, encode(&copy.properties).ok());
@@ -77,7 +77,7 @@ impl Message {
 }
 
 /// A persistent copy for `queue`, without `expiration`, which would delete it, or `user_id`, which
-/// must be ours. A copy for the work queue loses the traces of its death.
+/// must match our login. A copy for the work queue also drops the headers on why it was rejected.
 fn copy(
     original: Arc<Content>,
     queue: Queue,
@@ -153,7 +153,7 @@ pub struct DeadLetter {
     pub time: Option<String>,
     pub trace: Trace,
     pub message: Message,
-    /// How often a quorum queue has taken it back.
+    /// How often a quorum queue has requeued it, from `x-delivery-count`.
     pub(super) returns: i64,
     pub(super) pass_id: Option<String>,
     pub(super) receipt: Receipt,
@@ -184,7 +184,7 @@ impl DeadLetter {
             .map(|queue| format!("dead-lettered by the broker from {queue}"));
         let mut trace = content.trace();
         if content.header(ORIGIN).is_none() {
-            // The route of this delivery is only that to the dead queue.
+            // The broker dead-lettered this message, so its original route is in `x-death`.
             let keys = of_death("routing-keys").and_then(AMQPValue::as_array);
             trace.routing_key = keys.and_then(|keys| text_of(keys.as_slice().first()?));
             trace.exchange = of_death("exchange").and_then(text_of);
@@ -207,7 +207,7 @@ impl DeadLetter {
         })
     }
 
-    /// For the work queue, as it was before it died; for the dead queue, the same letter anew.
+    /// A copy to replay or to republish, marked with `pass_id` so that this pass can skip it.
     pub(super) async fn copy_for(
         &self,
         queue: Queue,

@@ -82,7 +82,7 @@ impl From<lapin::Error> for Error {
     }
 }
 
-/// lapin has no timeouts of its own.
+/// Applies `DEADLINE` to a call, because lapin has no timeouts of its own.
 pub(super) async fn in_time<T>(call: impl Future<Output = lapin::Result<T>>) -> Result<T, Error> {
     Ok(tokio::time::timeout(DEADLINE, call)
         .await

@@ -13,10 +13,10 @@ use url::Url;
 use super::settings::Access;
 use super::{Broker, Error, Queue, QueueInfo};
 
-/// Short, because each new subscription asks.
+/// Short, because every new subscription waits for this request.
 const DEADLINE: Duration = Duration::from_secs(3);
 
-/// The API's counts are samples, by default up to 5 s old.
+/// A queue as the management API reports it. Its counts are samples, by default up to 5 s old.
 #[derive(Deserialize)]
 pub struct ManagedQueue {
     #[serde(rename = "type")]
@@ -97,7 +97,7 @@ fn get(mut url: Url, access: &Access, queue: &str) -> anyhow::Result<ManagedQueu
     serde_json::from_slice(&body).context("the answer is not that of RabbitMQ's HTTP API")
 }
 
-/// The same as for AMQP: the system's, and `amqp.ca_file`.
+/// The CAs to trust, which are the same as for AMQP: the system's, and `amqp.ca_file`.
 fn roots(access: &Access) -> RootCerts {
     let system = rustls_native_certs::load_native_certs().certs;
     let system = system

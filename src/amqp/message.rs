@@ -15,14 +15,15 @@ use super::spool::Extent;
 use super::{Error, Spool};
 use crate::input::Labels;
 
-/// Marks a message from `publish` whose fields go by their stored names.
+/// Marks a message from `publish` that uses the stored field names, so no mapping applies to it.
 pub(super) const CANONICAL: &str = "x-canonical-fields";
-/// Up to this size a message stays in memory, where the prefetch bounds the sum.
+/// A message up to this size always stays in memory; the prefetch bounds their total.
 const SMALL_BYTES: usize = 4 << 10;
-/// The socket is not read meanwhile, so this must end before the heartbeats are missed.
+/// How long to wait for room in the spool. The socket is not read during the wait, so it must end
+/// before the heartbeat timeout.
 const WAIT_FOR_ROOM: Duration = Duration::from_secs(7);
 
-/// Cheap to clone.
+/// A delivery's content, without the right to ack it. Clones share the content.
 #[derive(Clone)]
 pub struct Message {
     pub redelivered: bool,
@@ -38,7 +39,7 @@ enum Place {
         content: Arc<Content>,
         _share: Option<Arc<OwnedSemaphorePermit>>,
     },
-    /// The body, and then the properties.
+    /// The extent holds the body, followed by the encoded properties.
     Disk(Arc<(Extent, Route)>),
 }
 
@@ -79,7 +80,7 @@ impl Content {
     }
 }
 
-/// Parsed, a header of a few bytes takes about a hundred.
+/// Estimates a header's size in memory. Parsing adds about 100 bytes to each.
 fn size_of_field((name, value): (&ShortString, &AMQPValue)) -> usize {
     100 + name.as_str().len() + size_of_value(value)
 }
@@ -94,14 +95,15 @@ pub(super) fn size_of_value(value: &AMQPValue) -> usize {
     }
 }
 
-/// As they are sent.
+/// The properties in wire format.
 pub(super) fn encode(properties: &BasicProperties) -> io::Result<Vec<u8>> {
     let written = gen_properties(properties)(Vec::new().into());
     Ok(written.map_err(io::Error::other)?.write)
 }
 
 impl Message {
-    /// Waits for room for a while, since each message that is acked makes some.
+    /// Stores the content in memory or on disk. If neither has room, retries for `WAIT_FOR_ROOM`,
+    /// since each ack frees some.
     pub(super) async fn keep(
         content: Content,
         redelivered: bool,
@@ -139,7 +141,7 @@ impl Message {
         })
     }
 
-    /// Only for a moment: what was read back from the file counts against no limit.
+    /// The content. Drop it soon: content read back from disk counts against no memory limit.
     pub async fn load(&self) -> Result<Arc<Content>, Error> {
         let (extent, body_length) = match &self.place {
             Place::Memory { content, .. } => return Ok(content.clone()),

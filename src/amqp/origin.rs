@@ -1,4 +1,4 @@
-//! Where a message came from, and when: what a replay must not change.
+//! A message's original route and timestamps, which must survive dead-lettering and replay.
 
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use serde::Serialize;
@@ -9,7 +9,7 @@ use super::dead_letter::{PASS_ID, text_of};
 use crate::input::Json;
 use crate::record::text;
 
-/// A table of the facts below, as they were at the first delivery.
+/// The header that records the values named below, as they were at the first delivery.
 pub(super) const ORIGIN: &str = "x-origin";
 const EXCHANGE: &str = "exchange";
 const ROUTING_KEY: &str = "routing_key";
@@ -17,7 +17,7 @@ const TIMESTAMP: &str = "timestamp";
 /// The broker's interceptors set these on each message that is published, a replay included.
 const BROKER_HEADERS: [&str; 2] = ["timestamp_in_ms", "x-routed-by"];
 
-/// What leads to a message's producer.
+/// The fields that help an operator find a message's producer.
 #[derive(Default, Serialize)]
 pub struct Trace {
     pub exchange: Option<String>,
@@ -36,7 +36,7 @@ impl Content {
         self.header(ORIGIN)?.as_field_table()
     }
 
-    /// It was replayed from a letter that had no record of its origin.
+    /// Whether this is a replay of a dead letter that had no `x-origin` header.
     fn has_lost_origin(&self) -> bool {
         self.recorded_origin().is_none() && self.header(PASS_ID).is_some()
     }
@@ -69,7 +69,7 @@ impl Content {
         table.into()
     }
 
-    /// The value of the path `@name`.
+    /// The delivery metadata that the path `@name` in a mapping refers to.
     pub fn metadata(&self, name: &str) -> Option<Json> {
         let value = match name.strip_prefix("headers.") {
             _ if self.has_lost_origin() => None,
@@ -82,7 +82,7 @@ impl Content {
         Some(to_json(&value?).into())
     }
 
-    /// For a delivery from the work queue.
+    /// Only for deliveries from the work queue. A dead letter has `DeadLetter::trace`.
     pub fn trace(&self) -> Trace {
         let short = |text: &Option<ShortString>| text.as_ref().map(ToString::to_string);
         let traceparent = self.header("traceparent").and_then(text_of);

@@ -1,5 +1,5 @@
-//! Confirmed publishing. It has a connection of its own, because a broker's alarm blocks a
-//! publishing connection, acks included.
+//! Publishing with confirms. It uses a separate connection, because a resource alarm blocks any
+//! connection that publishes, including its acks.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,13 +12,13 @@ use super::error::{PRECONDITION_FAILED, in_time};
 use super::message::CANONICAL;
 use super::{Broker, Connection, Content, Error, Queue};
 
-/// About so many bytes should go into one call of `publish`, since lapin copies them all.
+/// Roughly the most bytes to pass to one call of `publish`, since lapin copies them all.
 pub const WINDOW_BYTES: usize = 4 << 20;
 pub(super) const PERSISTENT: u8 = 2;
 const CONFIRM_DEADLINE_SECONDS: u32 = 30;
 
 pub struct Outgoing {
-    /// Only its body is sent.
+    /// Supplies the body. Its own properties are not sent.
     pub(super) original: Arc<Content>,
     pub(super) properties: BasicProperties,
 }
@@ -55,7 +55,7 @@ pub struct Publisher {
     connection: Connection,
     channel: Channel,
     queue: ShortString,
-    /// The longest body that this channel is known to take.
+    /// The longest body that this channel is known to accept.
     longest_body: usize,
 }
 
@@ -89,8 +89,8 @@ impl Publisher {
 
     /// For each message, `Ok` if the queue has durably taken it.
     ///
-    /// A body over the broker's `max_message_size` closes the channel, and the confirms of its
-    /// neighbours are lost with it. So one that is longer than any before it is sent alone.
+    /// A body over the broker's `max_message_size` closes the channel, which loses all outstanding
+    /// confirms. So a body that is longer than any before it is sent alone.
     pub async fn publish(
         &mut self,
         messages: &[Outgoing],
@@ -122,8 +122,9 @@ impl Publisher {
         results
     }
 
-    /// A blocked connection is waited for as long as it lives, calling `on_blocked` every second:
-    /// the broker will still read what was sent, so sending it again would duplicate it.
+    /// Returns when the confirms are overdue. A blocked connection never times out, because the
+    /// broker will still read what was sent and a retry would duplicate it. While it is blocked,
+    /// `on_blocked` is called every second.
     async fn overdue(&self, on_blocked: impl Fn(Error)) {
         let mut waited = 0;
         while waited < CONFIRM_DEADLINE_SECONDS {
@@ -159,7 +160,8 @@ impl Publisher {
             taken.push(confirmation.is_ack());
             returned.extend(confirmation.take_message());
         }
-        // An unroutable message is acked too, and lapin may pin its return on another's confirm.
+        // The broker acks unroutable messages too, and lapin may attach a return to the wrong
+        // confirm, so returns are matched by content.
         for back in &returned {
             let is_it = |m: &Outgoing| m.body() == back.data && m.properties == back.properties;
             if !messages.iter().any(is_it) {

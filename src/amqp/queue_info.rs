@@ -7,11 +7,11 @@ use super::error::PRECONDITION_FAILED;
 use super::{Connection, Error, Queue};
 use crate::finding::Finding;
 
-/// No run of crashes and outages returns one message so often.
+/// A delivery limit this high is never reached by crashes and outages.
 const SAFE_DELIVERY_LIMIT: i64 = 1_000_000;
 /// What RabbitMQ 4 gives a quorum queue that has no limit of its own.
 const DEFAULT_DELIVERY_LIMIT: i64 = 20;
-/// More than a queue has arguments.
+/// Each probe finds one argument, and no queue has this many.
 const MAX_PROBES: usize = 16;
 
 /// What could be learnt about an existing queue.
@@ -27,7 +27,7 @@ pub struct QueueInfo {
     pub(super) limit_argument: Option<i64>,
     /// `None` without the management API, and `Some(None)` if no policy sets a limit.
     pub(super) limit_policy: Option<Option<i64>>,
-    /// Why the rest is not known.
+    /// The error that stopped probing, if the other fields are incomplete.
     gap: Option<Error>,
     management_error: Option<Error>,
 }
@@ -47,8 +47,8 @@ impl Connection {
         info
     }
 
-    /// AMQP cannot ask for a queue's arguments. But a declare that differs is refused with the name
-    /// and the real value of one, so each try gets one further. None can change the queue.
+    /// Finds a queue's arguments, which AMQP cannot query. A declare that differs is refused with
+    /// the name and real value of one argument, so each try reveals one. No try changes the queue.
     async fn probe(&self, queue: Queue, info: &mut QueueInfo) -> Result<(), Error> {
         let mut arguments = self.arguments(queue).inner().clone();
         // With no type, a declare would match whatever the vhost's default type is.
@@ -119,8 +119,8 @@ impl QueueInfo {
         self.queue_type.as_deref() == Some(queue_type)
     }
 
-    /// The lower of the argument and the policy, if that is in reach. Only from 4.0 does a negative
-    /// one mean that there is none.
+    /// The effective delivery limit, if it is low enough to be reached: the lower of the argument
+    /// and the policy. A negative value means no limit only from RabbitMQ 4.0.
     fn reachable_limit(&self) -> Option<i64> {
         let set = [self.limit_argument, self.limit_policy.flatten()];
         let unlimited_if_negative = |limit: i64| {
@@ -135,14 +135,14 @@ impl QueueInfo {
         limit.filter(|limit| self.is("quorum") && *limit < SAFE_DELIVERY_LIMIT)
     }
 
-    /// `false` only if the queue is known to keep a message however often it comes back.
+    /// `false` only if the queue is known to keep a message however often it is requeued.
     pub fn may_have_delivery_limit(&self) -> bool {
         let may_have_policy =
             self.is("quorum") && self.limit_policy.is_none() && self.limit_argument.is_none();
         self.queue_type.is_none() || may_have_policy || self.reachable_limit().is_some()
     }
 
-    /// Only what is not fine.
+    /// The warnings and failures for this queue. A check that passes gives no finding.
     pub fn diagnose(&self) -> Vec<Finding> {
         let checks = [
             Self::stream,

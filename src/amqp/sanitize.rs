@@ -1,9 +1,9 @@
-//! Keeps one message from ending every connection that it is delivered on.
+//! Keeps a malformed message from closing every connection that it is delivered on.
 //!
 //! The broker passes on any bytes in a routing key, a text property or a header's name, and lapin
 //! drops the connection if they are not UTF-8. Such bytes become `?` before lapin reads them.
 
-/// A type, a channel and a length stand before a frame's payload, and an end mark after it.
+/// The bytes before a frame's payload: type, channel and length. One end byte follows the payload.
 const FRAME_HEAD: usize = 7;
 const METHOD_FRAME: u8 = 1;
 const HEADER_FRAME: u8 = 2;
@@ -13,7 +13,7 @@ const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
 const HEADERS_BIT: usize = 13;
 const MAX_DEPTH: usize = lapin::types::MAX_FIELD_NESTING / 2;
 
-/// What a frame says that lapin does not pass on, or not early enough.
+/// The data in a frame that lapin does not expose, or exposes too late.
 #[derive(Debug, PartialEq)]
 pub enum Frame {
     Greeting { version: String },
@@ -37,8 +37,8 @@ pub fn sanitize(bytes: &mut [u8]) -> Option<(Frame, usize)> {
     Some((read.unwrap_or(Frame::Other), FRAME_HEAD + length + 1))
 }
 
-/// Empties the headers of a header frame, which the broker's own can push over the limit.
-/// Returns by how much `bytes` have shrunk.
+/// Empties the headers table of a content header frame, because headers that the broker adds can
+/// push the frame over `frame_max`. Returns the number of bytes removed.
 pub fn drop_headers(bytes: &mut [u8]) -> Option<usize> {
     let total = bytes.len();
     let mut frame = Cursor(bytes);
@@ -59,7 +59,7 @@ pub fn drop_headers(bytes: &mut [u8]) -> Option<usize> {
     Some(cut)
 }
 
-/// Walks a payload. `None` means that it is not as expected, which is left to lapin.
+/// Reads through a payload. Methods return `None` for malformed data, which is left to lapin.
 struct Cursor<'a>(&'a mut [u8]);
 
 impl<'a> Cursor<'a> {
@@ -158,7 +158,7 @@ impl<'a> Cursor<'a> {
                 }
                 return inner.table(depth + 1);
             }
-            // lapin refuses deep nesting too, so that becomes a plain byte array.
+            // lapin also rejects deep nesting, so the value is retyped as a byte array.
             b'F' | b'A' => {
                 *kind = b'x';
                 self.length(4)?

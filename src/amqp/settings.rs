@@ -14,7 +14,7 @@ use super::management;
 use crate::finding::Finding;
 use crate::setting_types;
 
-/// A silent connection is given up after two missed beats, which keeps readiness within 15 s.
+/// A connection is closed after two missed heartbeats, so readiness shows a loss within 15 s.
 const HEARTBEAT_SECONDS: u16 = 5;
 
 #[derive(Default, Deserialize)]
@@ -23,13 +23,13 @@ pub struct AmqpSettings {
     /// One URL for each node, separated by commas.
     #[serde(deserialize_with = "setting_types::joined")]
     url: Option<SecretString>,
-    /// A file that holds it instead.
+    /// A file that holds `url`. Set only one of the two.
     #[serde(deserialize_with = "setting_types::optional")]
     url_file: Option<PathBuf>,
     /// The work queue of the default input.
     #[serde(deserialize_with = "setting_types::optional")]
     queue: Option<String>,
-    /// By default, the queue's name and `.dead`.
+    /// The dead queue of the default input. By default, the work queue's name plus `.dead`.
     #[serde(deserialize_with = "setting_types::optional")]
     dead_queue: Option<String>,
     /// How a missing work queue is declared: `classic` or `quorum`.
@@ -38,15 +38,15 @@ pub struct AmqpSettings {
     /// An existing exchange to bind the queue to.
     #[serde(deserialize_with = "setting_types::optional")]
     exchange: Option<String>,
-    /// By default, the queue's name.
+    /// The key that binds the queue to `exchange`. By default, the queue's name.
     #[serde(deserialize_with = "setting_types::optional")]
     routing_key: Option<String>,
     /// The list form of `routing_key`.
     #[serde(deserialize_with = "setting_types::list")]
     routing_keys: Vec<String>,
-    /// RabbitMQ's HTTP API, for what AMQP cannot tell.
+    /// The URL of RabbitMQ's management API, used to read unacked counts and policies.
     management_url: Option<SecretString>,
-    /// A file that holds it instead.
+    /// A file that holds `management_url`. Set only one of the two.
     #[serde(deserialize_with = "setting_types::optional")]
     management_url_file: Option<PathBuf>,
     /// A CA to trust beside the system's, in PEM.
@@ -55,16 +55,16 @@ pub struct AmqpSettings {
     /// A client certificate, in PEM.
     #[serde(deserialize_with = "setting_types::optional")]
     cert_file: Option<PathBuf>,
-    /// That certificate's key, in PEM.
+    /// The private key for `cert_file`, in PEM.
     #[serde(deserialize_with = "setting_types::optional")]
     key_file: Option<PathBuf>,
 }
 
-/// The way to the broker, and one input's queues on it.
+/// The validated connection settings, and the queues of one input. It holds no connection.
 #[derive(Clone)]
 pub struct Broker {
     settings: Arc<AmqpSettings>,
-    /// As it was at start.
+    /// The values read at start. New connections use `current_access`.
     pub(super) access: Access,
     pub(super) queue: ShortString,
     pub(super) dead_queue: ShortString,
@@ -73,7 +73,7 @@ pub struct Broker {
     pub(super) binding: Option<(ShortString, Vec<ShortString>)>,
 }
 
-/// What can come from files, which may be replaced while the process runs.
+/// The URLs and certificates. They can come from files that are replaced while the process runs.
 #[derive(Clone)]
 pub(super) struct Access {
     pub nodes: Vec<AMQPUri>,
@@ -82,7 +82,8 @@ pub(super) struct Access {
 }
 
 impl Broker {
-    /// Reads the files again. If one is gone, damaged or a pipe, all keep their first content.
+    /// Rereads the files, to pick up rotated secrets. If any is missing, invalid or a pipe, returns
+    /// the values read at start.
     pub(super) fn current_access(&self) -> Access {
         let AmqpSettings {
             url_file,
@@ -98,7 +99,7 @@ impl Broker {
         reread.flatten().unwrap_or_else(|| self.access.clone())
     }
 
-    /// The same broker with another work queue. `section` is the start of its settings' names.
+    /// The same broker with another work queue. `section` prefixes setting names in errors.
     pub fn for_queue(
         &self,
         section: &str,
@@ -117,7 +118,7 @@ impl Broker {
         })
     }
 
-    /// A name can hold a comma, but more likely a list was meant.
+    /// Warns of a comma in a queue name or routing key: it is legal, but probably meant as a list.
     pub fn diagnose_names(&self) -> Vec<Finding> {
         let keys = self.binding.iter().flat_map(|(_, keys)| keys);
         let keys = keys.map(|key| (key, "routing key", "list several in amqp.routing_keys"));

@@ -1,7 +1,7 @@
-//! Room for held messages: a share of memory, and beyond that a temporary file.
+//! Storage for unacked messages: a memory budget, and beyond that a temporary file.
 //!
-//! RabbitMQ has no prefetch in bytes. Leaving large messages in the socket would hold up the good
-//! ones behind them, and the heartbeats.
+//! RabbitMQ has no prefetch in bytes. Leaving large messages in the socket would delay the messages
+//! and heartbeats behind them.
 
 use std::fs::File;
 use std::io;
@@ -10,17 +10,19 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// With room for one message of RabbitMQ's default limit, in case no file can be written.
+/// Fits one message of RabbitMQ's default maximum size, in case no file can be written.
 const MEMORY_BYTES: usize = 20 << 20;
 const BLOCK_BYTES: usize = 16 << 10;
 
+/// Bounds the memory and disk that held messages use. It is not durable, and need not be: the
+/// broker redelivers whatever was not acked.
 pub struct Spool {
     memory: Arc<Semaphore>,
     max_blocks: u64,
     disk: Mutex<Disk>,
 }
 
-/// One file of equal blocks. It has no name, so not even a killed process leaves it behind.
+/// One file of fixed-size blocks. It is unlinked, so even a killed process leaves nothing behind.
 #[derive(Default)]
 struct Disk {
     file: Option<Arc<File>>,
@@ -28,7 +30,7 @@ struct Disk {
     free: Vec<u64>,
 }
 
-/// Bytes in the file, until this is dropped.
+/// The blocks that hold one message. Dropping it frees them.
 pub struct Extent {
     spool: Arc<Spool>,
     file: Arc<File>,
@@ -49,13 +51,13 @@ impl Spool {
         self.disk.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A message that is larger than the whole share takes all of it.
+    /// A message that is larger than the whole memory budget takes all of it.
     pub(super) fn reserve_memory(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
         let permits = bytes.min(MEMORY_BYTES) as u32;
         self.memory.clone().try_acquire_many_owned(permits).ok()
     }
 
-    /// Blocks the thread.
+    /// Does blocking I/O, so call it off the async threads.
     pub(super) fn write(self: &Arc<Self>, bytes: &[u8]) -> io::Result<Extent> {
         let extent = self.allocate(bytes.len())?;
         for (chunk, block) in bytes.chunks(BLOCK_BYTES).zip(&extent.blocks) {
@@ -89,7 +91,7 @@ impl Spool {
 }
 
 impl Extent {
-    /// Blocks the thread.
+    /// Does blocking I/O, so call it off the async threads.
     pub fn read(&self) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; self.length];
         for (chunk, block) in bytes.chunks_mut(BLOCK_BYTES).zip(&self.blocks) {

@@ -1,4 +1,4 @@
-//! The socket as lapin sees it: with sanitized frames, and silent while deliveries pile up.
+//! Wraps lapin's socket, to sanitize frames and to stop reading while too many deliveries wait.
 
 use std::collections::VecDeque;
 use std::io;
@@ -14,7 +14,7 @@ const READ_BYTES: usize = 64 * 1024;
 /// lapin buffers deliveries without limit, so reading stops while it has more than this.
 const MAX_UNTAKEN_BYTES: usize = 512 * 1024;
 
-/// What the stream shares with the connection's owner.
+/// The backpressure state and the broker's version, shared by the stream and the `Connection`.
 #[derive(Default)]
 pub struct Inflow(Mutex<State>);
 
@@ -37,12 +37,13 @@ impl Inflow {
         self.state().broker_version.clone()
     }
 
-    /// Must be called for each delivery that is taken from lapin. It counts until the guard drops.
+    /// Call this for each delivery taken from lapin, or reading stalls. The delivery counts against
+    /// `MAX_UNTAKEN_BYTES` until the guard is dropped.
     pub fn take_delivery(&self) -> Taking<'_> {
         Taking(self)
     }
 
-    /// Nobody will take further deliveries, so the stream must end where it would have waited.
+    /// Makes a paused read fail instead of waiting, since no more deliveries will be taken.
     pub fn abandon(&self) {
         let mut state = self.state();
         state.is_abandoned = true;

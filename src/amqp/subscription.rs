@@ -20,7 +20,8 @@ use super::{Connection, Content, Error, Message, QueueInfo, Spool};
 /// It does not reconnect, and it cannot ack a delivery of an earlier subscription.
 pub struct Subscription {
     pub connection: Connection,
-    /// A cancel would let a standby start before what is held here has been stored.
+    /// Whether the queue has a single active consumer. If so, a drain must not cancel, or a standby
+    /// would start before the messages held here are stored.
     pub is_single_active: bool,
     channel: Channel,
     consumer_tag: ShortString,
@@ -31,7 +32,7 @@ pub struct Subscription {
 
 /// The right to ack one delivery, on the channel that it came from. Dropping it acks nothing.
 pub struct Receipt {
-    /// Rises with each delivery.
+    /// The delivery tag, which increases with each delivery on a channel.
     pub tag: u64,
     acker: Acker,
 }
@@ -49,8 +50,8 @@ impl Receipt {
     }
 }
 
-/// One frame covers the receipts that no unsettled delivery precedes; the others go one by one.
-/// Few frames matter: a quorum queue's channel that closes amid a flood of acks drops the last.
+/// Acks the receipts before `first_unsettled` with one multiple-ack, and the others one by one.
+/// Fewer frames are safer: a quorum queue can lose the last of many acks when the channel closes.
 pub(super) async fn ack_all(
     receipts: Vec<Receipt>,
     first_unsettled: Option<u64>,
@@ -151,7 +152,7 @@ impl Subscription {
         ack_all(receipts, first_unsettled).await
     }
 
-    /// Has no deadline, because the answer comes behind all that was delivered.
+    /// Has no deadline, because the broker's reply arrives after all earlier deliveries.
     pub async fn cancel(&self) -> Result<(), Error> {
         let (tag, options) = (self.consumer_tag.clone(), BasicCancelOptions::default());
         Ok(self.channel.basic_cancel(tag, options).await?)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::browser::Browser;
 use super::{Broker, Connection, DeadLetter, Publisher, Queue, Spool};
 
-/// What becomes of the letters that are chosen.
+/// What happens to the selected dead letters.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Disposal {
     Keep,
@@ -13,7 +13,11 @@ pub enum Disposal {
     Drop,
 }
 
-/// Calls `choose` once for each letter that was there at the start, oldest first, with their number.
+/// Calls `choose` with each dead letter that was queued at the start, oldest first, and with their
+/// total count.
+///
+/// A replayed letter is acked only after its copy is confirmed, so a crash can duplicate it but not
+/// lose it. This takes no lock against other sweeps.
 pub async fn sweep(
     broker: &Broker,
     spool: Arc<Spool>,
@@ -33,8 +37,8 @@ async fn visit_pages(
     mut choose: impl AsyncFnMut(&DeadLetter, u32) -> anyhow::Result<bool>,
 ) -> anyhow::Result<()> {
     let mut page = browser.page().await?;
-    // Letters near a delivery limit are renewed by a trip to the back of the queue. All of them
-    // go, which keeps their order; the oldest, on the first page, have been returned the most.
+    // Republishing resets a letter's delivery count. It applies to all that stay or to none, to
+    // keep their order. The first page decides, since the oldest have been requeued the most.
     let (mut renewer, mut replayer) = (None, None);
     if browser.would_age_out(&page) {
         renewer = Some(Publisher::open(broker, Queue::Dead).await?);

@@ -1,4 +1,4 @@
-//! The two queues.
+//! Declares, binds and inspects an input's work queue and dead queue.
 
 use lapin::options::{QueueBindOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
@@ -45,8 +45,8 @@ impl Connection {
         }
         let options = QueueDeclareOptions::durable();
         match self.declare(queue, options, self.arguments(queue)).await {
-            // If someone else has declared it meanwhile, theirs stands. The vhost's limit on
-            // queues has the same code.
+            // Another client may have just declared it with other arguments, which is fine. The
+            // vhost's queue limit gives the same code, so check that the queue exists.
             Err(error) if error.is(PRECONDITION_FAILED) => {
                 self.inspect(queue).await?.map(drop).ok_or(error)
             }
@@ -73,7 +73,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Those that we give the queue if we declare it.
+    /// The arguments with which we declare a missing queue.
     pub(super) fn arguments(&self, queue: Queue) -> FieldTable {
         let mut arguments = FieldTable::default();
         if queue == Queue::Dead || self.broker.quorum {
@@ -81,7 +81,7 @@ impl Connection {
                 "x-queue-type".into(),
                 AMQPValue::LongString("quorum".into()),
             );
-            // Not -1: RabbitMQ 4 reads that as no limit, but 3.13 as one that is always passed.
+            // Not -1: RabbitMQ 4 reads that as no limit, but 3.13 as a limit already exceeded.
             arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(i32::MAX));
         }
         arguments
@@ -95,7 +95,7 @@ impl Connection {
             .is_ok()
     }
 
-    /// On a channel of its own, because a refusal closes the channel.
+    /// Uses a new channel, because a refused declare closes its channel.
     pub(super) async fn declare(
         &self,
         queue: Queue,

@@ -32,7 +32,7 @@ pub async fn connect(
         FrameReactor(Tokio::current()),
     ));
     let plain = Runtime::tokio_current();
-    // This runs on lapin's own thread, which a timeout in the caller would leave waiting.
+    // Needs its own timeout: it runs on lapin's thread, which the caller's timeout does not stop.
     let open = async move |node: AMQPUri, _| {
         let connecting = node.connect_with_config_async(tls.as_ref(), &plain);
         let stream = tokio::select! {
