@@ -3,7 +3,7 @@ use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
-/// An answer with an `error` field.
+/// An error response, whose JSON body has an `error` field.
 pub struct ApiError(StatusCode, Value);
 
 impl ApiError {

@@ -17,7 +17,7 @@ use crate::lock::{self, Attempt, Claim, DEFAULT_TTL, Lease, Locks, TTLS};
 
 const MAX_WAIT: Duration = Duration::from_mins(5);
 const MAX_WAITERS: usize = 128;
-/// Requests that do not wait have their own places, so that waiters cannot keep a holder out.
+/// Requests that do not wait have separate limits, so that waiters cannot block a renewal.
 const MAX_OTHERS: usize = 128;
 
 type Answer = Result<Json<Value>, ApiError>;
@@ -31,7 +31,7 @@ struct Service {
 }
 
 pub fn routes(locks: Locks, config: HttpConfig, stop: CancellationToken) -> Router {
-    // The three kinds together leave a quarter of the connections to the probes.
+    // Each of the three limits is at most a quarter of the connections, leaving one for probes.
     let most = super::server::max_connections() / 4;
     let places = |count: usize| Arc::new(Semaphore::new(count.min(most)));
     let service = Service {
@@ -97,8 +97,8 @@ async fn acquire(State(service): State<Arc<Service>>, Body(request): Body<Acquir
         &service.waiters
     })?;
 
-    // A caller that hangs up drops this handler. The task then stops waiting, and frees a grant
-    // whose token nobody will ever know.
+    // A client's disconnect drops this handler. The task then stops waiting, and releases the lock
+    // if it was granted under a generated token, which the client never received.
     let hung_up = service.stop.child_token();
     let _on_drop = hung_up.clone().drop_guard();
     let (reply, answer) = oneshot::channel();

@@ -76,11 +76,11 @@ fn bad(why: impl ToString) -> ApiError {
     ApiError::new(StatusCode::BAD_REQUEST, why)
 }
 
-/// A JSON object under any content type, since `curl -d` sends another.
+/// Extracts a JSON object whatever the content type, since `curl -d` labels its body as a form.
 pub struct Body<T>(pub T);
 
 pub trait LockRequest: DeserializeOwned {
-    /// The fields of a grant that this request has no use for, so that a grant can be sent back whole.
+    /// Fields of a grant that are ignored, so that a client can send a grant back whole.
     const IGNORED: &[&str] = &["owner", "fence", "expires_at", "remaining_ms"];
 }
 

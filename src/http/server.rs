@@ -14,16 +14,17 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, sleep, sleep_until};
 
-/// A connection is closed if it sends no whole request head for so long.
+/// A connection is closed if it sends no complete request head within this time.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
-/// A new connection has so long to send its request before another can take its place.
+/// How long a new connection is safe from eviction, so that it can send its request.
 const GRACE: Duration = Duration::from_millis(20);
 const MAX_CONNECTIONS: usize = 1024;
-/// For connections to the two servers, and all else that the process opens.
+/// File descriptors kept for RabbitMQ, MongoDB and all else that the process opens.
 const RESERVED_FILES: u64 = 32;
 const MAX_HEAD_BYTES: usize = 32 << 10;
 
-/// Well under the limit, and at the usual limit of 1,024 still enough for every lock waiter.
+/// The connection limit: well under the limit on open files, and with the usual 1,024 files still
+/// enough for every lock waiter.
 pub(super) fn max_connections() -> usize {
     let (limit, _) = getrlimit(Resource::RLIMIT_NOFILE).unwrap_or((1024, 0));
     let spare = usize::try_from(limit.saturating_sub(RESERVED_FILES) / 5 * 3);
@@ -33,17 +34,18 @@ pub(super) fn max_connections() -> usize {
 struct Client {
     task: JoinHandle<()>,
     accepted: Instant,
-    /// Has one holder here, one in the task, and a third while a request is being answered.
+    /// Its reference count is 2 (here and in the task) when idle, and 3 during a request.
     requests: Arc<()>,
 }
 
-/// When all places are taken, a new client replaces the oldest one that is idle, or failing that
-/// the oldest of all. So a probe always gets in, and a caller that waits for a lock stays.
+/// Serves `routes` until the process ends. At the connection limit, a new client evicts the oldest
+/// idle one, or else the oldest of all. So a probe always connects, and lock waiters are evicted
+/// last.
 pub async fn serve(listener: TcpListener, routes: Router) -> anyhow::Result<()> {
     let (mut clients, places) = (VecDeque::<Client>::new(), max_connections());
     loop {
         let Ok((stream, _)) = listener.accept().await else {
-            // The client hung up, or the files ran out.
+            // The client disconnected, or the process is out of file descriptors.
             sleep(GRACE).await;
             continue;
         };

@@ -20,7 +20,7 @@ pub struct HttpSettings {
     listen: Option<String>,
     /// The bearer token of the lock routes.
     token: Option<SecretString>,
-    /// A file that holds it instead.
+    /// A file that holds `token`, and is read at each request. Set only one of the two.
     #[serde(deserialize_with = "setting_types::optional")]
     token_file: Option<PathBuf>,
 }
@@ -35,10 +35,10 @@ impl Default for HttpSettings {
     }
 }
 
-/// The settings, checked.
+/// The validated `http.*` settings.
 pub struct HttpConfig {
     pub listen: Option<SocketAddr>,
-    /// The last usable one.
+    /// The last token that could be read.
     token: Mutex<Option<SecretString>>,
     token_file: Option<PathBuf>,
 }

@@ -10,7 +10,7 @@ const CHECK: &str = "locks collection";
 pub(super) const USE_ANOTHER: &str = "set mongo.locks_collection to a name that nothing else uses";
 
 impl Locks {
-    /// Never a failure, because ingest takes no lock. Changes nothing.
+    /// At most a warning, because ingest works without locks. Writes nothing.
     pub async fn diagnose(&self) -> Option<Finding> {
         let name = self.collection_name();
         match self.find_obstacle().await {
@@ -55,9 +55,10 @@ impl Locks {
         Ok(!self.mongo.list(command, DEADLINE).await?.is_empty())
     }
 
-    /// Why the unique index met a duplicate key.
+    /// The error to report when building the unique index fails on a duplicate key.
     pub(super) async fn explain_duplicates(&self) -> Result<Error, mongo::Error> {
-        // `lock break` cannot name such documents, or would delete what is not ours.
+        // Do not advise `lock break` for another program's documents: it could not name them, or
+        // would delete them.
         if self.has_foreign_documents().await? {
             return Ok(Error::Foreign("documents"));
         }

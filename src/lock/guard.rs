@@ -14,13 +14,17 @@ use super::{Claim, Lease, Locks, TTLS};
 const RENEWALS_PER_TTL: u32 = 6;
 const MAX_NOTICE: Duration = Duration::from_secs(10);
 
+/// Renews a lease in the background.
+///
+/// It does not stop the holder's work: the holder must await `lost`. Dropping it ends the renewals
+/// but does not release the lock, which then expires.
 pub struct Guard {
     locks: Arc<Locks>,
     claim: Arc<Claim>,
     pub fence: i64,
-    /// No earlier than the grant.
+    /// When the guard was made, which is never before the grant.
     obtained: Instant,
-    /// Closed once a renewal is refused.
+    /// The earliest time at which the lease can end. The channel closes if a renewal is refused.
     safe_until: watch::Receiver<Instant>,
     renewing: AbortOnDropHandle<()>,
 }
@@ -40,17 +44,18 @@ impl Guard {
         }
     }
 
-    /// How long before the lease can end `lost` returns, unless the lock was broken.
+    /// The notice period: `lost` returns this long before the lease can expire. A lock that is
+    /// freed by force gives no notice.
     pub fn notice(&self) -> Duration {
         (self.claim.ttl / 3).min(MAX_NOTICE)
     }
 
-    /// Follows the moment up to which the lease is certain.
+    /// Tracks the earliest time at which the lease can end.
     pub fn safe_until(&self) -> watch::Receiver<Instant> {
         self.safe_until.clone()
     }
 
-    /// Whether `lost` is due.
+    /// Whether `lost` would return now.
     pub fn is_lost(&self) -> bool {
         let is_refused = self.safe_until.has_changed().is_err();
         is_refused || *self.safe_until.borrow() <= Instant::now() + self.notice()
@@ -102,7 +107,7 @@ async fn keep_renewing(locks: Arc<Locks>, claim: Arc<Claim>, safe_until: watch::
         .unwrap_or_else(Instant::now);
     let mut ticks = interval_at(granted + period, period);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    // Renewals overlap, so that one on a silent connection does not hold up the next.
+    // Renewals run concurrently, so that one on a hung connection does not delay the next.
     let mut renewals = JoinSet::new();
     loop {
         tokio::select! {

@@ -32,11 +32,11 @@ impl Claim {
 
 pub enum Attempt {
     Granted(Lease),
-    /// By someone else.
+    /// Someone else holds the lock, with this lease.
     Held(Lease),
 }
 
-/// What anyone may know of a held lock, so never its token. A hand-made one has no expiry.
+/// The public state of a held lock, so without its token. A lock set by hand may have no expiry.
 #[derive(Serialize)]
 pub struct Lease {
     pub name: String,
@@ -44,13 +44,13 @@ pub struct Lease {
     pub fence: i64,
     pub expires_at: Option<String>,
     pub remaining_ms: Option<u64>,
-    /// Counted from when we asked, so it is never later than the real end.
+    /// The lease's end on the local clock. It counts from the request, so it is never too late.
     #[serde(skip)]
     pub(super) safe_until: Instant,
 }
 
 impl Lease {
-    /// Whether it may have ended by now.
+    /// Whether the lease may have ended by now.
     pub fn is_over(&self) -> bool {
         self.safe_until <= Instant::now()
     }

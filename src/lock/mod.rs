@@ -58,17 +58,22 @@ pub enum Error {
     Unknown(#[from] mongo::Error),
 }
 
+/// Grants, renews and releases named locks. A lock has at most one live lease, and each grant has a
+/// higher fence number than the one before.
+///
+/// It is not fair to waiters. It cannot stop a holder that runs past its lease, so the protected
+/// resource must check the fence.
 pub struct Locks {
     mongo: Mongo,
     attempts: Semaphore,
-    /// As of the last attempt, so that a renewal takes one round trip.
+    /// The collection's collation, cached at each attempt so that a renewal need not look it up.
     collation: Mutex<Option<DefaultCollation>>,
-    /// Waiters for one name take turns to pause, so many of them poll no more often than one.
+    /// A mutex for each name, held while a waiter sleeps, so many waiters poll as often as one.
     queues: Mutex<HashMap<String, Weak<Mutex<()>>>>,
 }
 
 impl Locks {
-    /// With connections of its own, so that lock traffic takes none from ingest.
+    /// Uses its own connection pool, so that lock traffic does not compete with ingest.
     pub fn new(config: &MongoConfig) -> Self {
         Self {
             mongo: Mongo::new(config.with_majority_writes()),
@@ -135,7 +140,7 @@ impl Locks {
     async fn attempt(&self, claim: &Claim) -> Result<Attempt, Error> {
         let turn = timeout(DEADLINE, self.attempts.acquire()).await;
         let _turn = turn.map_err(|_| mongo::Error::Unanswered(DEADLINE))?;
-        // Each time, because without the index two first callers would each make a document.
+        // Checked at each attempt: without the index, two callers could each create the document.
         self.ensure_index().await?;
         let asked = Instant::now();
         let step = || self.step(doc! {"name": &claim.name}, steps::acquire(claim));
@@ -249,7 +254,8 @@ impl Locks {
         })
     }
 
-    /// Apart from the grant, because the server logs an error when findAndModify upserts race.
+    /// Creates a free lock's document. This is separate from the grant, because the server logs an
+    /// error when findAndModify upserts race.
     async fn create(&self, name: &str) -> Result<(), Error> {
         let free = doc! {"$setOnInsert": {"locked": false}};
         let upsert = doc! {"q": {"name": name}, "u": free, "upsert": true};

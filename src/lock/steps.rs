@@ -9,7 +9,7 @@ use mongodb::bson::{Bson, Document, bson, doc};
 
 use super::Claim;
 
-/// A hand-made `{locked: true}` has no expiry, and stays held.
+/// Whether the lock is held. A `{locked: true}` set by hand has no expiry, and stays held.
 fn is_live() -> Bson {
     let has_time = doc! {"$or": [
         {"$ne": [{"$type": "$expires_at"}, "date"]},
@@ -18,7 +18,8 @@ fn is_live() -> Bson {
     bson!({"$and": [{"$eq": ["$locked", true]}, has_time]})
 }
 
-/// A released lock that someone then set to `locked` by hand still has its old token.
+/// Whether the lock is held with an expiry. This keeps an old token from renewing or releasing a
+/// lock that was released and then set to `locked` by hand.
 fn is_leased() -> Bson {
     bson!({"$and": [is_live(), "$expires_at"]})
 }
@@ -58,7 +59,7 @@ pub fn renew(ttl: Option<Duration>) -> Vec<Document> {
     )
 }
 
-/// The token stays, so that a repeated unlock is known.
+/// Keeps the token, so that a repeated unlock succeeds too.
 pub fn release() -> Vec<Document> {
     set_if(
         is_leased(),

@@ -1,4 +1,4 @@
-//! Holds a command back until it is guarded.
+//! Delays the start of a command until its watchdog is running.
 //!
 //! The watchdog must know the command's process id before the command does anything. So that
 //! process starts as this program, waits for a byte on a pipe, and only then becomes the command.
@@ -11,7 +11,7 @@ use std::os::unix::process::CommandExt;
 
 use tokio::process::{Child, Command};
 
-/// Dropped unopened, it ends the process without running the command.
+/// Dropping it without calling `open` ends the process before the command runs.
 pub struct Gate(PipeWriter);
 
 impl Gate {

@@ -52,14 +52,14 @@ impl Group {
         loop {
             tokio::select! {
                 status = self.child.wait() => return status,
-                // The command was suspended, because it needs the terminal or by Ctrl-Z. It is resumed,
-                // since a suspended command would hold the lock for ever.
+                // The command may have been suspended, by Ctrl-Z or for lack of the terminal.
+                // Resume it, since a suspended command would hold the lock for ever.
                 _ = self.child_changes.recv() => self.resume_in_foreground(),
             }
         }
     }
 
-    /// Ends whatever is left of the group: politely, and after `grace` by force.
+    /// Ends the rest of the group: with SIGTERM, and after `grace` with SIGKILL.
     pub async fn stop(&mut self, grace: Duration) {
         self.signal(Signal::SIGTERM);
         self.signal(Signal::SIGCONT);
@@ -75,14 +75,14 @@ impl Group {
         }
     }
 
-    /// Makes the command the terminal's foreground job, if this process is that now.
+    /// Resumes the command as the terminal's foreground job, unless another job is that now.
     fn resume_in_foreground(&self) {
         if self.pass_terminal(getpgrp(), self.id) {
             self.signal(Signal::SIGCONT);
         }
     }
 
-    /// Whether `to` has the terminal afterwards.
+    /// Passes the terminal to `to` if `from` has it. Returns whether `to` has it afterwards.
     fn pass_terminal(&self, from: Pid, to: Pid) -> bool {
         let Some(terminal) = &self.terminal else {
             return false;

@@ -27,7 +27,8 @@ const FORWARDED: [Signal; 6] = [
     Signal::SIGUSR2,
 ];
 
-/// Runs the command for as long as the lease covers it, and leaves nothing of its group.
+/// Runs the command while the lease lasts, and then ends its whole process group. A process that
+/// leaves the group is not stopped.
 pub async fn supervise(
     command: &[OsString],
     guard: &Guard,
@@ -41,7 +42,7 @@ pub async fn supervise(
     let mut safe_until = guard.safe_until();
     let shortly_before = |end: Instant| end.checked_sub(grace / 2).unwrap_or(end);
     watchdog.kill_at(shortly_before(*safe_until.borrow_and_update()))?;
-    // From here on the watchdog covers any pause, but there may have been one already.
+    // The watchdog now covers a pause of this process, but an earlier one may have cost the lease.
     ensure!(
         !guard.is_lost(),
         "the lock was lost before the command started"
@@ -54,7 +55,7 @@ pub async fn supervise(
             () = guard.lost() => break Err(anyhow!("the lock was lost")),
             () = watchdog.ended() => break Err(anyhow!("the lock's watchdog has ended")),
             Ok(()) = safe_until.changed() => {
-                // It fails only if the watchdog has ended.
+                // This fails only if the watchdog has ended, which the branch above reports.
                 let _ = watchdog.kill_at(shortly_before(*safe_until.borrow()));
             }
             status = group.wait() => break status.map_err(Into::into),

@@ -1,7 +1,7 @@
 //! A second process that kills the command's group if `lock run` itself is killed or paused.
 //!
-//! It reads the group's deadline at each renewal. That is a time on the monotonic clock, because a
-//! span would grow by any pause between its writing and its reading.
+//! It receives a new deadline at each renewal. That is an absolute time on the monotonic clock,
+//! because a duration would be extended by any pause between writing and reading it.
 
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::AsFd;
@@ -23,7 +23,7 @@ pub struct Watchdog {
 }
 
 impl Watchdog {
-    /// Returns once it is watching, as yet with no deadline.
+    /// Returns once the watchdog is ready. It has no deadline until `kill_at` is called.
     pub async fn start(group: Pid) -> io::Result<Self> {
         let (reader, deadlines) = io::pipe()?;
         let mut process = Command::new(std::env::current_exe()?)
@@ -62,9 +62,9 @@ pub fn watch(group: i32) -> io::Result<()> {
     waited
 }
 
-/// Also returns when `lock run` is gone.
+/// Returns at the deadline, or when `lock run` ends and so closes the pipe.
 fn wait_for_deadline() -> io::Result<()> {
-    // A service manager or pkill asks all our processes to stop, and this one must be the last.
+    // Block signals: a service manager may signal all our processes, and this one must end last.
     SigSet::all().thread_block()?;
     write(io::stdout(), b"\n")?;
     let stdin = io::stdin();
