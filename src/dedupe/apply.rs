@@ -1,5 +1,5 @@
-//! Fixes groups with no transaction: copy, then fill the survivor, and only then remove its twins.
-//! Each write applies only while its document still equals the copy.
+//! Fixes each group without a transaction: backs up its documents, updates the survivor, and only
+//! then deletes the twins. Each write applies only if its document still equals the backup.
 
 use std::collections::{HashMap, HashSet};
 
@@ -16,7 +16,7 @@ use crate::record::{Key, UPDATED_AT};
 /// Groups that other writers keep changing are left to the next survey.
 const MAX_ROUNDS: usize = 10;
 
-/// What one group needs now.
+/// The writes that one group needs in this round.
 struct Step<'a> {
     /// The survivor and what replaces it.
     replacement: Option<(&'a Document, Document)>,
@@ -65,7 +65,7 @@ impl Dedupe {
         Ok(())
     }
 
-    /// The parts' documents as they are now, with any that a worker has put under their keys.
+    /// Rereads the parts' documents. With `indexed`, also finds any newly written under their keys.
     pub(super) async fn regroup(
         &self,
         parts: &[Part],
@@ -97,11 +97,11 @@ impl Dedupe {
         }
         let (survivor, twins) = group.split_first()?;
         let mut merged = merge(survivor, twins, self.rules(), !part.is_last);
-        // The index gives the survivor its key only after the twin that has it is gone.
+        // Under the unique index, the survivor can take the key only once no twin has it.
         if !(indexed && twins.iter().any(|twin| self.has_key(twin, &part.key))) {
             merged.extend(self.store.key_filter(&part.key));
         }
-        // Bytes, because NaN differs from itself.
+        // Compared as bytes, because NaN differs from itself.
         let differs = merged.to_vec().ok() != survivor.to_vec().ok();
         if differs && self.rules().timestamps {
             merged.insert(UPDATED_AT.as_str(), DateTime::now());
@@ -137,7 +137,7 @@ impl Dedupe {
             .bulk(Verb::Update, self.store.name(), updates)
             .await?;
         backup.changed += written.n;
-        // A duplicate in the key's own index means that a worker took the key: the next round regroups.
+        // A duplicate in the key's index means that a worker took the key; the next round regroups.
         if let Some(error) = written
             .errors
             .into_iter()
@@ -153,7 +153,7 @@ impl Dedupe {
             return Err(Error::from(error)).context(context);
         }
         if written.n < replacements().count() {
-            // The reply has only a total, so no replaced survivor is known to hold its twins' values.
+            // The reply does not say which replacement failed, so keep the twins of all of them.
             steps.retain(|step| step.replacement.is_none());
         }
 

@@ -1,4 +1,4 @@
-//! Whole copies of documents, under their own `_id`, never overwritten.
+//! Backs up whole documents under their own `_id`. A backup is never overwritten.
 
 use std::collections::BTreeSet;
 
@@ -8,10 +8,10 @@ use mongodb::bson::Document;
 use super::Dedupe;
 use crate::mongo::{DUPLICATE_KEY, Error, Verb};
 
-/// The copies of one run, and what it did to their originals.
+/// The backup collections of one run, and how many documents the run changed and removed.
 pub struct Backup {
     prefix: String,
-    /// Their names sort from the oldest copy to the newest.
+    /// The collections' names, which sort from the oldest copy to the newest.
     pub collections: BTreeSet<String>,
     pub changed: usize,
     pub removed: usize,

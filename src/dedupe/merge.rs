@@ -1,4 +1,4 @@
-//! What the survivor of a group should hold, and what that drops. No I/O.
+//! Computes the merged document of a group, and the values that merging drops. No I/O.
 //!
 //! Merging the result with the same twins again changes nothing, so a killed run can be repeated.
 
@@ -52,8 +52,8 @@ pub fn merge(survivor: &Document, twins: &[Document], rules: &Rules, more_twins:
     merged
 }
 
-/// Applies each document's value as if a record had brought it, except that one with no stamp to
-/// back it only fills a gap. So without stamps the survivor's value stays.
+/// Merges each document's value as if it came in a record, except that a value that would overwrite
+/// for lack of a stamp only fills a gap. So without stamps, the survivor's value stays.
 fn merge_field<'a>(
     group: impl Iterator<Item = &'a Document>,
     row: usize,
@@ -86,7 +86,7 @@ fn merge_field<'a>(
             current = Update { value, ..update };
         }
         if field.rule.collects() {
-            // The oldest list may have repeats of its own.
+            // Merging into an empty list removes any duplicates within the oldest list.
             let empty = rawbson!([]);
             let nothing = Stored {
                 value: Some(empty.as_raw_bson_ref()),
@@ -205,7 +205,7 @@ fn dropped_without_rule(
                 .iter_mut()
                 .for_each(|value| _ = value.take_if(|v| v.as_document().is_some()));
         }
-        // As text, because NaN differs from itself.
+        // Compared as text, because NaN differs from itself.
         let is_dropped =
             |value: &&Bson| **value != Bson::Null && value.to_string() != left.to_string();
         if !own.contains(&path.as_str()) && values.iter().flatten().any(is_dropped) {

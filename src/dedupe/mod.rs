@@ -1,5 +1,8 @@
 //! Brings an existing collection in line with the rules and the corrections, so that its unique
 //! index can be built.
+//!
+//! A group is the documents that share a clean key. Its oldest document by `_id` is the survivor.
+//! The others are its twins, which are merged into it and then deleted.
 
 mod apply;
 mod backup;
@@ -22,7 +25,7 @@ use crate::mongo::{DefaultCollation, Error, MongoConfig, WRITE_DEADLINE};
 use crate::record::{Key, Rejection, Rules};
 use crate::store::{Obstacle, Store, to_json};
 
-/// Each pass fixes what other writers spoiled during the one before.
+/// Several passes may be needed, because other writers can change documents during one.
 const MAX_PASSES: usize = 5;
 
 /// Reports on a collection, or fixes it while others go on writing.
@@ -33,7 +36,7 @@ pub struct Dedupe {
     store: Store,
 }
 
-/// Told of each stage of the work, and of the documents that are done in it.
+/// Receives progress reports: the start of each stage, and the documents done in it.
 pub trait Progress {
     fn begin(&mut self, stage: &'static str, documents: Option<u64>);
     fn advance(&mut self, documents: u64);
@@ -49,7 +52,7 @@ impl Dedupe {
         &self.store.rules
     }
 
-    /// Changes nothing.
+    /// Reports what `apply` would do, without writing to the database.
     pub async fn report(&self, progress: &mut impl Progress) -> anyhow::Result<Report> {
         let mut survey = self.survey(progress).await?;
         self.preview(&mut survey, progress).await?;
@@ -63,7 +66,7 @@ impl Dedupe {
         move_keyless: bool,
         progress: &mut impl Progress,
     ) -> anyhow::Result<Tally> {
-        // An index that would stop the worker stops this before any change.
+        // Fail before any change if the collection has an index that would stop the worker.
         self.store.inspect().await?;
         for _ in 0..MAX_PASSES {
             let mut survey = self.survey(progress).await?;
@@ -102,7 +105,7 @@ impl Dedupe {
         stored.eq(key.iter().map(|part| Some(part.as_str())))
     }
 
-    /// Oldest first.
+    /// Streams the matching documents in `_id` order, which is taken for their age.
     async fn scan(
         &self,
         filter: Document,
@@ -135,7 +138,8 @@ impl Dedupe {
     }
 }
 
-/// Drops the driver's future, which is safe only because a timeout here ends the command.
+/// Applies `WRITE_DEADLINE`. Cancelling a driver future is safe here only because a timeout ends
+/// the command.
 async fn in_time<T>(call: impl Future<Output = mongodb::error::Result<T>>) -> Result<T, Error> {
     let outcome = tokio::time::timeout(WRITE_DEADLINE, call).await;
     Ok(outcome.map_err(|_| Error::Unanswered(WRITE_DEADLINE))??)

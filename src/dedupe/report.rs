@@ -18,7 +18,7 @@ pub struct Report {
     pub keyless: Tally,
     /// Documents with a value that is converted to the shape or type of its rule.
     pub convertible: Tally,
-    /// Documents with a value that cannot be. Records for such a field may be refused.
+    /// Documents with a value that cannot be converted. Records for such a field may be refused.
     pub unconvertible: Tally,
     pub renamed: Tally,
     pub blocked: Tally,

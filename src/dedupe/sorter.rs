@@ -18,7 +18,7 @@ const RUN_LENGTH: usize = 50_000;
 pub struct Entry {
     /// Empty for a document that is to be removed.
     pub key: Key,
-    /// The rank of its `_id`.
+    /// The document's position in `_id` order, so the lowest is the oldest.
     pub age: i64,
     pub id: Bson,
     pub is_clean: bool,
@@ -56,7 +56,7 @@ impl Sorter {
         Ok(())
     }
 
-    /// By key, and oldest first within one. May be called again.
+    /// All entries by key, and oldest first within a key. May be called more than once.
     pub fn sorted(&mut self) -> anyhow::Result<impl Iterator<Item = anyhow::Result<Entry>>> {
         type Run<'a> = Box<dyn Iterator<Item = anyhow::Result<Entry>> + 'a>;
         self.newest.sort_unstable_by(Entry::order);

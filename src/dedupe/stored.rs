@@ -1,4 +1,4 @@
-//! Reads a stored field as its rule and the corrections would have it. No I/O.
+//! Reads a stored field, converted to its rule's type and with corrections applied. No I/O.
 
 use mongodb::bson::raw::CString;
 use mongodb::bson::{Bson, Document, RawArrayBuf, RawBson, RawBsonRef, doc};
@@ -11,7 +11,7 @@ pub enum Reading {
         value: RawBson,
         is_corrected: bool,
     },
-    /// It, or a parent of it, has a type that the rule cannot use. It stays as it is.
+    /// The value or one of its parents has a type that the rule cannot use, so it is left as it is.
     Unconvertible,
 }
 

@@ -18,7 +18,7 @@ use crate::store::to_json;
 /// A larger group is fixed in parts, to bound memory.
 const MAX_PART: usize = 500;
 const BATCH_DOCUMENTS: usize = 500;
-/// Documents whose field names are data could otherwise fill the memory with them.
+/// Bounds the report's memory when documents use data as field names.
 const MAX_REPORTED_FIELDS: usize = 1000;
 
 pub struct Survey {
@@ -26,7 +26,7 @@ pub struct Survey {
     entries: Sorter,
 }
 
-/// The documents of one key, or some of them, always with the oldest first.
+/// A group, or a slice of a large one. Every part starts with the group's oldest document.
 pub struct Part {
     pub key: Key,
     pub ids: Vec<Bson>,
@@ -130,7 +130,7 @@ impl Dedupe {
     ) -> anyhow::Result<()> {
         progress.begin("comparing", Some(survey.report.documents));
         let mut tallies = std::mem::take(&mut survey.report.dropped);
-        // The survivor so far of a group that comes in parts, and the fields counted for it.
+        // For a group in several parts: the merge so far, and the fields already counted.
         let (mut survivor, mut counted) = (None, HashSet::new());
         for batch in survey.batches(|part| part.ids.len() > 1 && !part.key.is_empty())? {
             let (parts, passed) = batch?;
@@ -162,13 +162,14 @@ impl Dedupe {
     }
 }
 
-/// Bytes tell apart what `==` does not: field order, and NaN from other numbers.
+/// For exact comparison: `==` ignores field order, and finds NaN unequal to itself.
 fn as_bytes(value: RawBson) -> Vec<u8> {
     mongodb::bson::rawdoc! {"": value}.into_bytes()
 }
 
 impl Survey {
-    /// The wanted parts, a few at a time, each lot with the number of documents that it passed.
+    /// The wanted parts in batches. Each batch comes with the number of documents scanned for it,
+    /// wanted or not, for the progress bar.
     pub fn batches(
         &mut self,
         is_wanted: impl Fn(&Part) -> bool,
