@@ -28,7 +28,8 @@ pub struct Choices {
 pub struct Message {
     pub record: Record,
     pub body: Vec<u8>,
-    /// The workers' own paths cannot say all that a record holds, so it goes by its stored names.
+    /// Whether `body` uses the stored field names, because the configured mapping cannot express
+    /// every record.
     pub is_canonical: bool,
 }
 
@@ -38,13 +39,16 @@ pub struct Faults {
     pub bad_files: u64,
 }
 
+/// Reads files into messages, and decodes each as a worker would before passing it on.
+///
+/// A bad row is reported and skipped. It does not promise that MongoDB will accept a record.
 pub struct Reader {
     choices: Choices,
     /// Where the fields are in the files.
     mapping: Mapping,
     columns: Vec<Column>,
     default_stamp: Option<DateTime>,
-    /// Reads what is sent.
+    /// The workers' decoder, used to validate each message before it is published.
     worker: Decoder,
     is_canonical: bool,
 }
@@ -54,14 +58,14 @@ pub struct Reader {
 struct Seen {
     rows: u64,
     blocked: u64,
-    /// The places of the columns that have had their one remark.
+    /// The indexes of the columns already warned about, so that each gets one warning.
     advised: Vec<usize>,
-    /// For a first row that was read as a record, should it turn out to be the only one.
+    /// Advice to show if the first row is the only one, since it may be a wrapper around records.
     envelope_advice: Option<String>,
 }
 
 impl Reader {
-    /// An error is one in the choices.
+    /// Fails only if `choices` are invalid, so the caller can report a usage error.
     pub fn new(choices: Choices, settings: &Settings) -> anyhow::Result<Self> {
         let rules = &settings.rules;
         let chosen = choices.fields.iter().map(|(field, _)| field.as_str());
@@ -194,7 +198,7 @@ impl Reader {
         advice::on_shape(object, &name.titles).filter(|_| self.choices.root.is_none())
     }
 
-    /// The record with its body, once it is sure that the worker will accept it.
+    /// Encodes the record, and fails if a worker would reject the body.
     fn message(&self, record: Record) -> Result<Message, Rejection> {
         let body = self.worker.mapping.to_json(&record).to_string();
         (self.worker).decode(body.as_bytes(), Envelope::default(), |_| ())?;

@@ -1,4 +1,4 @@
-//! Sends messages in confirmed windows, while the next window is read.
+//! Publishes a window of messages and awaits its confirms, while the next window is read.
 
 use std::num::NonZeroU32;
 use std::sync::Once;
@@ -11,12 +11,12 @@ use tokio::time::{Instant, sleep_until};
 use super::Message;
 use crate::amqp::{self, Broker, Outgoing, Publisher, Queue, WINDOW_BYTES};
 
-/// Messages that are sent before their confirms are awaited.
+/// The most messages that are sent before their confirms are awaited.
 const WINDOW: u32 = 1000;
-/// Under a rate, about so many windows make a second.
+/// With a rate limit, windows shrink so that about this many are sent each second.
 const WINDOWS_A_SECOND: u32 = 20;
 
-/// The reading side's end of the way to the broker.
+/// Collects the reading thread's messages into windows, and hands each to the publisher.
 pub struct Windows {
     full: mpsc::Sender<Vec<Outgoing>>,
     size: usize,
@@ -41,8 +41,9 @@ impl Windows {
     }
 }
 
-/// Runs `read` on a thread of its own, and gives the number of confirmed messages with its result.
-/// `on_blocked` is told once if the broker makes publishers wait.
+/// Runs `read` on its own thread, and returns the number of confirmed messages with its result.
+/// Calls `on_blocked` once if the broker blocks publishing. Stops at the first window that fails,
+/// without retrying.
 pub async fn publish<T: Send + 'static>(
     broker: &Broker,
     rate: Option<NonZeroU32>,
@@ -77,7 +78,7 @@ pub async fn publish<T: Send + 'static>(
     Ok((published, reading.await??))
 }
 
-/// Keeps windows apart. Time that was lost is not made up for, since that would be a burst.
+/// Spaces windows to keep to the rate. It does not catch up after a stall, to avoid a burst.
 struct Pace {
     window: u32,
     gap: Duration,

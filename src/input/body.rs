@@ -12,7 +12,7 @@ use crate::record::Rejection;
 
 pub const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
 
-/// What the producer said about a body.
+/// The content type and encoding that the producer set on a message.
 #[derive(Clone, Copy, Default)]
 pub struct Labels<'a> {
     pub content_type: Option<&'a str>,
@@ -51,8 +51,8 @@ fn is_zlib_header(method: u8, flags: u8) -> bool {
     method & 0x8f == 0x08 && u16::from_be_bytes([method, flags]).is_multiple_of(31)
 }
 
-/// The text, and the charset in which it is damaged, if it is. A byte order mark decides, then a
-/// named charset, then UTF-8, then the fallback.
+/// Decodes lossily. Also returns the charset if the bytes are invalid in it. The charset comes from
+/// a byte order mark, else from the labels, else it is UTF-8 if that fits, else `fallback`.
 pub fn decode<'a>(
     bytes: &'a [u8],
     labels: Labels,
@@ -64,7 +64,7 @@ pub fn decode<'a>(
     (text, is_damaged.then_some(used))
 }
 
-/// Nothing is guessed or replaced, since a wrong key stays for good.
+/// Decodes strictly, with no guessing or replacement, since a garbled key would be stored for good.
 pub fn text<'a>(
     bytes: &'a [u8],
     labels: Labels,
@@ -93,7 +93,7 @@ pub fn detect(bytes: &[u8]) -> &'static Encoding {
     let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
     detector.feed(bytes, false);
     match detector.guess(None, Utf8Detection::Deny) {
-        // One decoder reads both, and this is the name of all that it reads.
+        // GBK and GB18030 share a decoder, so report the superset.
         encoding if encoding == GBK => GB18030,
         encoding => encoding,
     }

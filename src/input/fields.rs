@@ -11,12 +11,13 @@ use super::{Json, time};
 use crate::record::Reason::{Invalid, TooLarge};
 use crate::record::{Key, MAX_KEY_BYTES, NAME, Record, Rejection, Rules, text};
 
-/// The value of a path that starts with `@`, which comes from the delivery.
+/// Looks up a path that starts with `@` in the delivery's metadata. It gets the path without `@`.
 pub type Metadata<'a> = &'a dyn Fn(&str) -> Option<Json>;
 
-/// A field's value, with the path at which it was found, or else with its first path.
+/// The path at which a field was found, and its value.
 type Found<'a> = (&'a str, Cow<'a, Json>);
 
+/// The first value at `paths` that is not blank, or else the first blank one.
 fn find<'a>(object: &'a Json, paths: &'a Paths, metadata: Metadata) -> Option<Found<'a>> {
     let mut blank = None;
     for path in paths {

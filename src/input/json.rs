@@ -1,11 +1,11 @@
-//! JSON as producers write it.
+//! Lenient JSON parsing, for the mistakes that producers commonly make.
 
 use serde::de::DeserializeOwned;
 
 use crate::record::{Reason, Rejection, text};
 
-/// Stands for half a surrogate pair until it is known whether that is in a key. Unicode sets these
-/// code points aside for a program's own use.
+/// Replaces a lone surrogate until it is known whether that is in a key, which rejects the record.
+/// These are noncharacters, which Unicode reserves for internal use.
 pub const HALF_SURROGATE: &str = "\u{fdd0}\u{fdef}";
 
 /// An object or a list that was encoded twice is decoded twice.
@@ -104,7 +104,7 @@ impl StringTracker {
     pub fn is_inside(&mut self, byte: u8) -> bool {
         let was_open = self.open;
         match byte {
-            // No string spans lines, so a missing quote spoils one line at most.
+            // No string spans lines, so a missing quote affects one line at most.
             b'\n' => *self = Self::default(),
             _ if self.escaped => self.escaped = false,
             b'\\' => self.escaped = self.open,

@@ -37,7 +37,7 @@ impl Mapping {
         }
     }
 
-    /// The same with some fields elsewhere. `setting` says where those came from.
+    /// Overrides the paths of `fields`. `setting` names their source in errors.
     pub fn with(
         mut self,
         fields: &FieldPaths,
@@ -157,7 +157,7 @@ impl Json {
         }
     }
 
-    /// Like `at`, but `*` is every value of an object or an array. `None` if the path leads nowhere.
+    /// Like `at`, but `*` matches every value of an object or array. `None` if the path is missing.
     pub fn all_at(&self, path: &str) -> Option<Vec<&Self>> {
         if let Some(found) = self.at(path) {
             return Some(vec![found]);

@@ -32,7 +32,7 @@ pub struct Decoder {
 #[derive(Clone, Copy)]
 pub struct Envelope<'a> {
     pub labels: Labels<'a>,
-    /// Its fields go by their stored names, whatever the mapping says.
+    /// Whether the body uses the stored field names, so that the mapping does not apply.
     pub is_canonical: bool,
     pub metadata: Metadata<'a>,
 }
@@ -70,7 +70,7 @@ impl Decoder {
         let bytes = body::inflate(bytes, self.max_bytes).unwrap_or(bytes.into());
         let guess = (self.rules.fallback_encoding).unwrap_or_else(|| body::detect(&bytes));
         let (text, _) = body::decode(&bytes, labels, Some(guess));
-        // Written anew, JSON shows its `\u` escapes as the characters that they stand for.
+        // Reserializing turns `\u` escapes into readable characters.
         serde_json::from_str::<Json>(&text)
             .map_or_else(|_| text.to_string(), |value| value.to_string())
     }

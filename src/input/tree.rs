@@ -30,7 +30,7 @@ impl Json {
             .map(|(_, value)| value)
     }
 
-    /// Such a value counts as absent.
+    /// Whether it is null or blank text, both of which count as absent.
     pub fn is_blank(&self) -> bool {
         match self {
             Self::String(text) => text.chars().all(text::is_padding),
@@ -119,7 +119,7 @@ impl<'de> Visitor<'de> for JsonVisitor {
     }
 }
 
-/// Starts with room for one, since what a `Vec` gives back when it shrinks is too small to reuse.
+/// Starts at capacity 1, because the memory freed by shrinking a small `Vec` is too small to reuse.
 fn collect<T, E>(mut next: impl FnMut() -> Result<Option<T>, E>) -> Result<Box<[T]>, E> {
     let Some(first) = next()? else {
         return Ok(Box::default());

@@ -1,4 +1,4 @@
-//! What to tell the user about a row that may have been meant otherwise.
+//! Advice for a row that was probably not read as the user meant.
 
 use itertools::Itertools;
 
@@ -8,7 +8,7 @@ use crate::input::Json;
 const MAX_DEPTH: usize = 4;
 const USUAL_SEPARATORS: [char; 6] = [',', ';', '|', '，', '；', '、'];
 
-/// If the column's text can be read in two ways.
+/// Advice if the column's text is ambiguous: it may be a list, or have a thousands separator.
 pub fn on_text(object: &Json, column: &Column) -> Option<String> {
     let advice = |(path, text): (&str, &str)| match column.role {
         Role::List | Role::ShortNames => {
@@ -28,7 +28,7 @@ pub fn on_text(object: &Json, column: &Column) -> Option<String> {
     column.texts(object).find_map(advice)
 }
 
-/// What to do if `object` seems to hold records, and not to be one. `name` are the name's paths.
+/// Advice if `object` seems to wrap records instead of being one. `name` holds the name's paths.
 pub fn on_shape(object: &Json, name: &[String]) -> Option<String> {
     let is_split = object.field("columns").is_some() && object.field("data").is_some();
     if is_split

@@ -1,4 +1,4 @@
-//! What is looked for in a file.
+//! The fields to look for in a file.
 
 use itertools::Itertools;
 
@@ -7,7 +7,7 @@ use crate::record::{ABBS, NAME, OBSERVED_AT, Rules, ValueType};
 
 /// Where one field is: a column of a table, or a path in a JSON object.
 pub struct Column {
-    /// Any of them will do.
+    /// Alternative titles or paths for the field.
     pub titles: Vec<String>,
     pub role: Role,
     pub is_required: bool,
@@ -20,7 +20,7 @@ pub enum Role {
     /// Text, or a list of one.
     Name,
     List,
-    /// A list whose absence is worth a remark.
+    /// `abbs`: a list, with a warning if a table has no column for it.
     ShortNames,
 }
 
@@ -49,14 +49,14 @@ impl Column {
             })
     }
 
-    /// For a message.
+    /// The titles, quoted for an error message.
     pub fn quoted(&self) -> String {
         let titles = self.titles.iter();
         titles.map(|title| format!("{title:?}")).join(" or ")
     }
 }
 
-/// The key comes first. It must be there, and so must the fields in `required`.
+/// The columns of all fields, the key's first. The key and the fields in `required` must exist.
 pub fn columns(rules: &Rules, mapping: &Mapping, required: &[&str]) -> Vec<Column> {
     let column = |field: &str, titles: &[String], role| Column {
         titles: titles.to_vec(),

@@ -53,7 +53,7 @@ fn sample_rows(sample: &str, delimiter: char) -> impl Iterator<Item = Row<Vec<St
     Cells::new(sample.as_bytes(), delimiter, sample.len()).flatten()
 }
 
-/// Some writers end every row so, but not the header.
+/// Some programs write a trailing delimiter on every row except the header.
 fn all_end_in_a_delimiter(rows: impl Iterator<Item = Row<Vec<String>>>, width: usize) -> bool {
     let rows = rows.flat_map(|row| row.content).filter(|row| row.len() > 1);
     let rows = rows.take(MAX_TITLE_ROWS).collect_vec();
@@ -73,7 +73,7 @@ fn cells(texts: &[String]) -> Vec<Cell> {
 fn check_width(count: usize, width: usize) -> Result<(), Rejection> {
     Err(Reason::Malformed.because(match count {
         1 if width > 1 => "the row has no delimiter, so it may be a note and not a company".into(),
-        // Even a blank surplus cell: it is what a stray delimiter leaves after shifting the others.
+        // Even a blank extra cell is an error: a stray delimiter may have shifted the others.
         _ if count > width => format!(
             "the row has {count} cells and the header {width}; quote a cell that holds the delimiter"
         ),

@@ -34,7 +34,8 @@ fn decoding<'a>(input: impl Read + 'a, encoding: &'static Encoding) -> Text<'a> 
     Box::new(BufReader::new(MarkDamage(text)))
 }
 
-/// Spoils each U+FFFD that the decoder puts in. Given a large buffer, it writes whole characters.
+/// Turns each U+FFFD from the decoder into invalid UTF-8, so that its row is reported. It needs a
+/// large read buffer, so that the decoder writes whole characters.
 struct MarkDamage<R>(R);
 
 impl<R: Read> Read for MarkDamage<R> {
@@ -49,7 +50,7 @@ impl<R: Read> Read for MarkDamage<R> {
     }
 }
 
-/// Passes ASCII on, since it says nothing about the charset, and decides where it ends.
+/// Passes ASCII through, and chooses the charset at the first buffer that has other bytes.
 struct Undecided<'a> {
     input: BufReader<Text<'a>>,
     /// Taken once the charset is chosen.
@@ -81,7 +82,7 @@ fn announce(encoding: &'static Encoding, options: &Options) {
     }
 }
 
-/// The detector rules UTF-8 out at the first damaged row.
+/// Needed because the charset detector would rule out UTF-8 for a single damaged row.
 fn is_mostly_utf8(sample: &[u8]) -> bool {
     let (mut good, mut bad) = (0, 0);
     for chunk in sample.utf8_chunks() {
@@ -91,7 +92,7 @@ fn is_mostly_utf8(sample: &[u8]) -> bool {
     good > 2 * bad
 }
 
-/// The detector knows no UTF-16, which has a NUL beside each ASCII character.
+/// Recognizes UTF-16 with no byte order mark by its NUL bytes, since the charset detector cannot.
 fn bare_utf16(head: &[u8]) -> Option<&'static Encoding> {
     let nuls = |offset| (head.iter().skip(offset).step_by(2)).filter(|byte| **byte == 0);
     let (even, odd) = (nuls(0).count(), nuls(1).count());

@@ -1,7 +1,7 @@
 //! Cuts delimited text into rows of cells.
 //!
-//! The `csv` crate lets a stray quote swallow the rows after it without a word. Here such a row
-//! is reported, and reading resumes on its next line.
+//! In the `csv` crate, a stray quote silently joins the following rows into one cell. Here such a
+//! row is reported, and reading resumes on its next line.
 
 use std::collections::VecDeque;
 use std::io::{self, Read};

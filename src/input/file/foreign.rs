@@ -1,8 +1,8 @@
-//! Names the forms that are not read, and says what to do about each.
+//! Recognizes unsupported file formats, to tell the user how to convert them.
 
 use crate::record::text::is_padding;
 
-/// By a file's first bytes.
+/// Recognizes a binary format by its first bytes.
 pub fn binary(magic: &[u8]) -> Option<String> {
     const UNPACK: &str = "unpack it first";
     const EXPORT: &str = "export its records as CSV or JSON";
@@ -24,7 +24,7 @@ pub fn binary(magic: &[u8]) -> Option<String> {
     Some(format!("this is {what}; {remedy}"))
 }
 
-/// By the start of a text that is not JSON, before it is taken for a table.
+/// Recognizes markup or near-JSON, which would otherwise be read as CSV.
 pub fn text(sample: &str) -> Option<&'static str> {
     let sample = sample.trim_start_matches(is_padding);
     let lower = sample.to_ascii_lowercase();
@@ -49,7 +49,7 @@ pub fn text(sample: &str) -> Option<&'static str> {
     }
 }
 
-/// By text that should be JSON and does not parse.
+/// Explains why text that should be JSON does not parse, if the cause is a common one.
 pub fn not_json(text: &str) -> Option<&'static str> {
     let shell_types = ["ObjectId(", "ISODate(", "NumberLong(", "NumberInt("];
     let mut lines = text.lines().map(str::trim_start);

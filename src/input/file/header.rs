@@ -8,7 +8,7 @@ use super::Column;
 use super::table::Cell;
 use crate::record::text;
 
-/// The header is among so many rows.
+/// How many leading rows are searched for the header.
 pub const MAX_TITLE_ROWS: usize = 50;
 
 pub struct Header {
@@ -16,18 +16,18 @@ pub struct Header {
     pub titles: Vec<Cell>,
 }
 
-/// How titles are compared: without case, width, or what stands between their words.
+/// Normalizes a title for comparison, ignoring case, character width and word separators.
 pub fn plain(title: &str) -> String {
     text::clean(&text::fold_width(title))
         .to_lowercase()
         .replace([' ', '-', '_'], "")
 }
 
-/// The place of the first candidate that names the most wanted fields; failing any, of the first
-/// of the widest.
+/// The index of the likeliest header. Candidates rank by having the first wanted column, then by
+/// the number of wanted columns, then by width, and then by coming first.
 pub fn choose(candidates: &[Header], wanted: &[Column]) -> Option<usize> {
     let rank = |header: &&Header| {
-        // Rows of data hold numbers too, so one is no title below a row that could be the header.
+        // Data rows hold numbers too, so a number is a title only if all rows above are narrower.
         let mut above = candidates.iter().filter(|other| other.line < header.line);
         let is_topmost = above.all(|other| other.width() < header.width());
         let has = |column: &&Column| {
@@ -46,7 +46,7 @@ pub fn choose(candidates: &[Header], wanted: &[Column]) -> Option<usize> {
 }
 
 impl Header {
-    /// Blank titles count, since pandas leaves the first one so.
+    /// Includes blank titles before the last one, since pandas leaves the first title blank.
     fn width(&self) -> u32 {
         self.titles
             .last()
@@ -57,7 +57,7 @@ impl Header {
         !self.named(title).is_empty() || !self.numbered(title).is_empty()
     }
 
-    /// The columns with exactly this title, or else with one like it.
+    /// The columns with exactly this title, or else those that match it after `plain`.
     pub fn named(&self, title: &str) -> Vec<u32> {
         let (title, like) = (title.trim(), plain(title));
         let matching = |matches: &dyn Fn(&str) -> bool| {

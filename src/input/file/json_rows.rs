@@ -1,4 +1,4 @@
-//! Cuts JSON files into rows before parsing them, so that a broken row spoils no other.
+//! Splits JSON files into rows before parsing them, so that a broken row affects no other.
 
 use std::io::{self, Read};
 
@@ -33,7 +33,7 @@ pub fn layout(sample: &str, has_root: bool) -> Option<Layout> {
         .filter(|c| !c.is_whitespace())
         .take(2)
         .collect();
-    // A table's first column may hold braces too, around a GUID for one.
+    // A CSV row may start with a brace too, as a GUID does.
     let opens = |line: &&&str| match line.strip_prefix('{').map(str::trim_start) {
         Some(rest) => rest.is_empty() || rest.starts_with(['"', '}']),
         None => line.starts_with("\"{\\"),
@@ -86,7 +86,7 @@ pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> 
     Box::new(rows.map_ok(advise).map_ok(parse).flatten_ok())
 }
 
-/// A row that is an array stands for its entries, and a blank one for nothing.
+/// An array gives a row for each entry, and a blank row gives none.
 fn parse(Row { line, content }: Row<Vec<u8>>) -> Vec<Row<Value>> {
     let parsed = content.and_then(
         |bytes| match row_text(&bytes)?.trim_matches(text::is_padding) {

@@ -8,8 +8,8 @@ use crate::record::{Reason, Rejection, text};
 
 const QUOTES: [char; 2] = ['"', '\''];
 
-/// A list as JSON or Python writes it, or `None` for text, as `[ST]` is. Any other way to print a
-/// collection is refused, since it would be stored for good as one odd value.
+/// Parses a list in JSON or Python syntax. `None` for plain text, such as `[ST]`. A collection in
+/// any other syntax is rejected, since it would be stored for good as a single value.
 pub fn parse(field: &str, cell: &str, role: Role) -> Result<Option<Value>, Rejection> {
     if matches!(role, Role::Text | Role::Number) {
         return Ok(None);

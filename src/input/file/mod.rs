@@ -43,19 +43,22 @@ pub struct Options<'a> {
     pub encoding: Option<&'static Encoding>,
     pub fallback_encoding: Option<&'static Encoding>,
     pub max_row_bytes: usize,
-    /// Told of each guess that the user should know about.
+    /// Called with each guess or warning that the user should see.
     pub remark: &'a dyn Fn(String),
 }
 
 pub struct Row<T> {
-    /// In a workbook, the number of the row.
+    /// The line on which the row starts, or in a workbook the row's number.
     pub line: u64,
     pub content: Result<T, Rejection>,
 }
 
 pub type Values<'a> = Box<dyn Iterator<Item = io::Result<Row<Value>>> + 'a>;
 
-/// An object for each row. From a table it has the wanted columns alone.
+/// Streams a JSON object for each row. A table's objects hold only the wanted columns.
+///
+/// A bad row is an error in its `Row`, and reading goes on. The objects are not yet validated as
+/// records. A workbook is read into memory whole.
 pub fn objects<'a>(input: impl Read + 'a, options: &'a Options) -> anyhow::Result<Values<'a>> {
     let (magic, input) = peek(input, MAGIC_BYTES)?;
     let input: Box<dyn Read> = match magic.starts_with(GZIP_MAGIC) {

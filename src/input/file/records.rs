@@ -6,9 +6,9 @@ use serde_json::Value;
 use crate::input::{Json, Mapping, fields, json};
 use crate::record::{Record, Rejection, Rules};
 
-/// None for a blocked name. A document that was exported from the collection gives one record for
-/// each of its stamps, so that it keeps them all when it is published again. `default_stamp` is for
-/// what has none.
+/// The records in one object, or none if its name is blocked. A document exported from the
+/// collection gives one record for each of its stamps, so that publishing it keeps them all.
+/// `default_stamp` applies to values that have no stamp.
 pub fn records(
     object: &Json,
     rules: &Rules,

@@ -26,7 +26,7 @@ struct Level<'a> {
     path: Option<&'a str>,
     next_index: usize,
     progress: Progress,
-    /// The first names that were seen, for a message.
+    /// The first field names seen, for an error message.
     listing: String,
     /// Why a field that starts the path did not lead to its end.
     dead_end: Option<Rejection>,
@@ -35,7 +35,7 @@ struct Level<'a> {
 #[derive(Clone, Copy, PartialEq)]
 enum Progress {
     Searching,
-    /// By way of a field whose name is only the start of the path.
+    /// Found inside a field whose name is a prefix of the path.
     FoundWithin,
     FoundExactly,
 }
@@ -117,7 +117,7 @@ impl<'a, R: Read> Walker<'a, R> {
         match (rest, level.progress) {
             (Some(""), Progress::Searching) => self.enter(None),
             (Some(""), _) if level.takes_all() => self.enter(None),
-            // The later one would win, but the records of the first have been given out.
+            // In a message the last match wins, but the first one's records are already emitted.
             (Some(""), _) => self.give_up("more than one field matches --root"),
             (Some(rest), progress)
                 if rest.starts_with('.') && progress != Progress::FoundExactly =>
@@ -184,10 +184,10 @@ impl<'a, R: Read> Walker<'a, R> {
         self.dead_end(level.line, why)
     }
 
-    /// Reported once, for the whole value or for one of those that `*` stands for.
+    /// Reports a missing path once for each top-level value, or for each value that `*` matches.
     fn dead_end(&mut self, line: u64, why: Rejection) -> Option<Row<Vec<u8>>> {
         match self.open.last_mut() {
-            // A later field may still lead there.
+            // A later field of the parent may still match the path.
             Some(parent) if !parent.takes_all() => {
                 parent.dead_end = Some(why);
                 None
@@ -199,8 +199,8 @@ impl<'a, R: Read> Walker<'a, R> {
         }
     }
 
-    /// Nothing after broken structure can be placed, up to the end of the file, or of the line
-    /// in JSON Lines.
+    /// Reports broken structure and skips the rest of the file, or of the line in JSON Lines, since
+    /// the position in the tree is no longer known.
     fn give_up(&mut self, why: &str) -> Step {
         let line = self.scanner.line;
         let rest = match self.scanner.peek_within()? {

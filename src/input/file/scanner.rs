@@ -9,7 +9,7 @@ use crate::input::json::StringTracker;
 pub struct Scanner<R: Read> {
     bytes: Peekable<io::Bytes<BufReader<R>>>,
     max_bytes: usize,
-    /// No value spans lines.
+    /// Whether a line break ends a value, as in JSON Lines.
     by_line: bool,
     pub line: u64,
 }

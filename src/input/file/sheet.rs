@@ -8,7 +8,7 @@ use calamine::{Data, ExcelDateTime};
 use super::table::{Cell, Fault};
 use super::{Row, too_large};
 
-/// One shared text can fill any number of cells, so the file's size does not bound this.
+/// Bounds a sheet's memory. The file's size does not, since many cells can share one string.
 const MAX_MIB: usize = 256;
 /// A workbook keeps 15 digits of a number.
 const FIRST_ROUNDED: f64 = 1e15;
@@ -49,7 +49,7 @@ impl Sheet {
         Ok(())
     }
 
-    /// Those that are not blank.
+    /// The rows that are not blank.
     pub fn into_rows(self, max_row_bytes: usize) -> Vec<Row<Vec<Cell>>> {
         let row = |(index, mut cells): (u32, Vec<Cell>)| {
             cells.sort_by_key(|cell| cell.column);
@@ -66,7 +66,7 @@ impl Sheet {
     }
 }
 
-/// ISO 8601 with no offset, since a workbook has no zone. Midnight is a day alone.
+/// ISO 8601 with no offset, since a workbook has no time zone. Midnight gives the date alone.
 fn date_text(time: &ExcelDateTime) -> String {
     let (year, month, day, hour, minute, second, milli) = time.to_ymd_hms_milli();
     let date = format!("{year:04}-{month:02}-{day:02}");

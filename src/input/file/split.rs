@@ -1,4 +1,4 @@
-//! Lists that were joined into one text.
+//! `--split`: turns text with separators into lists.
 
 use serde_json::Value;
 
@@ -20,7 +20,7 @@ pub fn split_lists(
     let lists = columns.iter().filter(|column| column.role.is_list());
     let lists = lists.flat_map(|column| column.texts(&object)).map(split);
     let lists = lists.collect::<Result<Vec<_>, _>>()?;
-    // The last field with a path's exact name is the one that is read.
+    // Appending overrides the text, because the last field with a path's exact name is read.
     Ok(match object {
         Json::Object(fields) => Json::Object(fields.into_iter().chain(lists).collect()),
         other => other,

@@ -15,7 +15,7 @@ use crate::record::{Reason, Rejection, text};
 pub struct Cell {
     pub column: u32,
     pub text: Box<str>,
-    /// Spoils the row only if the column is read.
+    /// Rejects the row only if this column is read.
     pub fault: Option<Fault>,
 }
 
@@ -64,7 +64,7 @@ pub fn objects<'a>(
     let rows = rows.filter_ok(move |row| row.line > header_line);
     let rows = rows.map(move |row| {
         let Row { line, content } = row?;
-        // Files that were joined repeat their header.
+        // Concatenated files repeat their header.
         let starts_like_one = |cells: &&Vec<Cell>| {
             let first = plain_cells(cells).next();
             first.is_none_or(|first| titles.contains(&first))
@@ -87,7 +87,7 @@ pub fn objects<'a>(
     Ok(Box::new(without_total(rows.flatten_ok(), options.columns)))
 }
 
-/// Reports often end in a row of sums. Further up, `Total` is taken for a company.
+/// Rejects a last row that looks like a report's totals. In any other row, `Total` is a company.
 fn without_total(
     rows: impl Iterator<Item = io::Result<Row<Value>>>,
     columns: &[Column],
@@ -146,7 +146,7 @@ fn locate<'a>(
         let missing = format!("no column is called {}", column.quoted());
         let mut parts = (column.titles.iter()).flat_map(|title| header.parts_of(title));
         if column.is_required {
-            // A corrections file has no name column, and no options either.
+            // These flags do not apply to a corrections file, the only kind with no name column.
             let remedy = match options.columns.iter().any(|c| c.role == Role::Name) {
                 true => "; choose with --name-field, --abbs-field, --source-field or --field",
                 false => "",

@@ -68,7 +68,7 @@ pub fn read<'a>(
     table::objects(&candidates[chosen], rows, options)
 }
 
-/// calamine trusts some offsets in a file, and a damaged one must not end the other files' run.
+/// Turns a panic into an error: calamine can panic on a damaged file, and other files must go on.
 fn without_panic(read: impl FnOnce() -> anyhow::Result<Sheet>) -> anyhow::Result<Sheet> {
     // The usual hook would print the panic as if the program had crashed.
     let hook = panic::take_hook();
@@ -91,7 +91,7 @@ fn read_xlsx(bytes: &[u8], options: &Options) -> anyhow::Result<Sheet> {
     Ok(sheet)
 }
 
-/// Unpacks it once for nothing, since the sizes that an archive states may be false.
+/// Guards against zip bombs by inflating every entry, since an archive's stated sizes may be false.
 fn check_archive(bytes: &[u8]) -> anyhow::Result<()> {
     let mut archive = ZipArchive::new(Cursor::new(bytes)).context(DAMAGED)?;
     let has = |name| archive.index_for_name(name).is_some();
@@ -140,7 +140,7 @@ fn read_xls(bytes: &[u8], options: &Options) -> anyhow::Result<Sheet> {
     Ok(sheet)
 }
 
-/// By default the first that its owner sees.
+/// The sheet that `--sheet` names, or else the first visible one.
 fn choose_sheet(sheets: &[calamine::Sheet], options: &Options) -> anyhow::Result<String> {
     let sheets = sheets.iter().filter(|s| s.typ == SheetType::WorkSheet);
     let mut visible = (sheets.clone()).filter(|sheet| sheet.visible == SheetVisible::Visible);
