@@ -1,4 +1,4 @@
-//! The one retry schedule.
+//! Exponential backoff with jitter, shared by all retry loops.
 
 use std::time::Duration;
 
@@ -23,9 +23,9 @@ impl Backoff {
         Self(schedule.build())
     }
 
-    /// The delay after so many failures in a row.
+    /// The delay after `failures` consecutive failures.
     pub fn after(failures: u32) -> Duration {
-        // The schedule has reached its longest delay by then.
+        // The delay is at its maximum by the tenth failure.
         let steps = failures.clamp(1, 10) as usize - 1;
         Self::new().0.nth(steps).unwrap_or(MAX_DELAY)
     }

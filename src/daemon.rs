@@ -66,7 +66,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// A worker that has lost a task or a client library's thread must not go on looking alive.
+/// Exits on a panic in any thread, so that a worker with a dead task cannot pass its probes.
 fn exit_on_panic() {
     std::panic::set_hook(Box::new(|panic| {
         error!(%panic, "ending after a panic");
@@ -74,7 +74,8 @@ fn exit_on_panic() {
     }));
 }
 
-/// A service ends quietly only in the wake of its consumers, whose error is the cause.
+/// Waits for the first task that fails. A service that returns `Ok` is ignored: it does so only
+/// after its consumers have ended, and their error is the cause.
 async fn first_failure(tasks: &mut Tasks) -> anyhow::Error {
     while let Some(ended) = tasks.join_next().await {
         if let Err(error) = ended.unwrap_or_else(|error| Err(error.into())) {
@@ -84,7 +85,7 @@ async fn first_failure(tasks: &mut Tasks) -> anyhow::Error {
     anyhow!("all tasks ended unexpectedly")
 }
 
-/// One task's failure does not cut the others' drain short.
+/// Waits for all tasks, so that one failure does not interrupt the drain of the others.
 async fn all_end(tasks: Tasks) -> anyhow::Result<()> {
     tasks.join_all().await.into_iter().collect()
 }

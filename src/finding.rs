@@ -1,4 +1,4 @@
-//! One line of `check`.
+//! The result of one diagnostic. `check` prints these, and `run` logs the warnings at start.
 
 use std::fmt::Display;
 
@@ -10,7 +10,7 @@ pub struct Finding {
     pub status: Status,
     pub detail: String,
     pub remedy: Option<String>,
-    /// The input that it is about, if there are several.
+    /// The name of the input concerned. Set only if there are several inputs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub input: Option<String>,
 }

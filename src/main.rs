@@ -1,4 +1,4 @@
-//! Merges company records from RabbitMQ into MongoDB. `docs/architecture.md` is the map.
+//! Merges company records from RabbitMQ into MongoDB. Start with `docs/architecture.md`.
 
 mod amqp;
 mod backfill;

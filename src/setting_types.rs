@@ -16,7 +16,7 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
-/// The secret given as `key` or in the file `key_file`.
+/// Reads a secret from the setting `key`, or from the file that the setting `<key>_file` names.
 pub fn secret(
     key: &str,
     inline: Option<&SecretString>,

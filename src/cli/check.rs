@@ -19,7 +19,7 @@ pub async fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode
         store.diagnose_fully(),
         locks.diagnose()
     );
-    // Settings that are not valid end every command before it starts.
+    // Invalid settings would have stopped the command before this point.
     let mut findings = vec![Finding::ok("settings", "valid")];
     findings.push(Finding::ok("rules", describe(&settings.rules)));
     findings.extend(broker.into_iter().chain(database).chain(locks));
@@ -50,7 +50,7 @@ pub async fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode
     ))
 }
 
-/// What is about the broker as a whole is said once.
+/// Diagnoses every input. A finding about the broker as a whole is reported only once.
 async fn diagnose_inputs(inputs: &[Input]) -> Vec<Finding> {
     let found =
         futures_util::future::join_all(inputs.iter().map(|input| input.broker.diagnose())).await;

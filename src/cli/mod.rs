@@ -98,7 +98,7 @@ pub fn main() -> ExitCode {
 }
 
 fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
-    // Before the settings, which it does not need and may not be able to read.
+    // Helper processes run before settings are loaded: they need none, and may lack access.
     if let Command::Lock(lock::Command::Helper(helper)) = cli.command {
         return helper.run();
     }
@@ -133,7 +133,7 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     outcome
 }
 
-/// The daemon's last words belong in its log, in the log's format.
+/// Runs the daemon. A fatal error goes to the log, so that it has the log's format.
 async fn run(settings: Settings) -> ExitCode {
     let outcome = daemon::run(settings).await;
     if let Err(error) = &outcome {

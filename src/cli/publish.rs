@@ -114,7 +114,7 @@ fn exit_code(faults: Faults) -> ExitCode {
     success_if(faults.bad_rows + faults.bad_files == 0)
 }
 
-/// Each file gets a progress bar, and its name before each remark.
+/// Reads the files in turn. One that cannot be read is reported and counted, and the rest go on.
 fn read_files(
     args: &Args,
     reader: &Reader,

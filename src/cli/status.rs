@@ -12,7 +12,7 @@ use crate::amqp::{self, Connection, Queue};
 use crate::ingest::Input;
 use crate::settings::Settings;
 
-/// The management API's counts are samples, by default up to 5 s old.
+/// How long the queues must stay empty. It exceeds the management API's default 5 s sample period.
 const QUIET_FOR: Duration = Duration::from_secs(7);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 

@@ -10,7 +10,7 @@ use crate::setting_types::read_text;
 
 const ENV_PREFIX: &str = "COMPANY_WORKER";
 
-/// Defaults, then the file, then the environment.
+/// The environment overrides the file, which overrides the defaults.
 pub fn load<T: DeserializeOwned>(file: Option<&Path>) -> anyhow::Result<T> {
     validate_environment()?;
     let mut layers = Config::builder();
@@ -25,7 +25,8 @@ pub fn load<T: DeserializeOwned>(file: Option<&Path>) -> anyhow::Result<T> {
         .map_err(|error| anyhow!(without_values(&error)))
 }
 
-/// A variable named after a whole section would silently undo that section's others, or be undone.
+/// Rejects a variable that names a whole section when others set keys in it, since one would
+/// silently override the other.
 fn validate_environment() -> anyhow::Result<()> {
     let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().to_uppercase());
     let ours: Vec<_> = names
@@ -41,7 +42,7 @@ fn validate_environment() -> anyhow::Result<()> {
     }
 }
 
-/// Parsers quote the line or the value that they stumbled on, and it may hold a password.
+/// The error's text without the line or value that the parser quotes, which may hold a password.
 fn without_values(error: &ConfigError) -> String {
     let text = error.to_string();
     if let ConfigError::FileParse { .. } = error {

@@ -29,14 +29,16 @@ struct Sections {
     log: LogSettings,
 }
 
+/// The validated settings. Loading them contacts neither server, and leaves the corrections empty
+/// until `load_corrections` is called.
 pub struct Settings {
-    /// With the queues of the default input.
+    /// The broker, with the queues of the default input.
     pub broker: Broker,
     pub inputs: Vec<Input>,
     pub mongo: MongoConfig,
     pub worker: WorkerSettings,
     pub rules: Rules,
-    /// From `record.fields`.
+    /// The default input's mapping, from `record.fields`.
     pub mapping: Mapping,
     corrections_file: Option<PathBuf>,
     pub http: HttpConfig,
@@ -64,7 +66,7 @@ impl Settings {
         })
     }
 
-    /// Apart from the rest, so that a file that is being edited fails no health check and no lock.
+    /// Separate from `load`, so that a half-edited corrections file cannot fail `health` or `lock`.
     pub fn load_corrections(&mut self) -> anyhow::Result<()> {
         if let Some(path) = &self.corrections_file {
             let read = input::corrections::read(path, &self.rules);

@@ -15,7 +15,8 @@ pub struct Health {
     conditions: Vec<Condition>,
 }
 
-/// Something that one task watches and reports on.
+/// One requirement for readiness, reported by the task that monitors it. It keeps its last reported
+/// state: nothing polls it or times it out.
 #[derive(Clone)]
 pub struct Condition {
     part: String,
@@ -33,7 +34,7 @@ enum State {
 }
 
 impl Health {
-    /// A condition that does not hold until it is first reported to.
+    /// Adds a condition that keeps the worker unready until `holds` is first called.
     pub fn pending(&mut self, part: &str) -> Condition {
         let state = watch::Sender::new(State::Starting);
         let condition = Condition {

@@ -10,9 +10,9 @@ use tracing_subscriber::{EnvFilter, fmt};
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct LogSettings {
-    /// `RUST_LOG` overrides it.
+    /// `off`, `error`, `warn`, `info`, `debug` or `trace`. `RUST_LOG` overrides it.
     level: String,
-    /// By default, text on a terminal and JSON elsewhere.
+    /// `text` or `json`. By default, text on a terminal and JSON elsewhere.
     format: Option<Format>,
 }
 
@@ -40,7 +40,7 @@ impl LogSettings {
             .with_default_directive(level.into())
             .from_env()
             .context("RUST_LOG")?;
-        // Client libraries trace the frames that they send, and the login is one of them.
+        // Log only this crate's events: client libraries trace their frames, including the login.
         let ours = filter_fn(|event| event.target().starts_with(env!("CARGO_CRATE_NAME")));
 
         let terminal = std::io::stderr().is_terminal();

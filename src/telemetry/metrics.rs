@@ -1,4 +1,4 @@
-//! Every exported metric. Label values are fixed words or the names of inputs, never text from a message.
+//! Every exported metric. Label values are fixed words or input names, never text from a message.
 
 use std::sync::Arc;
 
@@ -32,7 +32,7 @@ pub struct Metrics {
     pub delivery_seconds: Histogram,
 }
 
-/// The figures of one input. Those that have a total are added to that too.
+/// The metrics of one input. Its counters also add to the totals for all inputs.
 pub struct InputMetrics {
     name: String,
     totals: Arc<Metrics>,

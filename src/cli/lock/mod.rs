@@ -55,7 +55,7 @@ impl Helper {
                     return Ok(ExitCode::FAILURE);
                 };
                 note(&error);
-                // As a shell says it.
+                // The shell's exit codes for "not found" and "cannot execute".
                 Ok(match error.kind() {
                     ErrorKind::NotFound => 127.into(),
                     _ => 126.into(),
@@ -114,13 +114,13 @@ async fn obtain(locks: Locks, claim: Claim, wait: Duration) -> anyhow::Result<Gu
     }
 }
 
-/// Does an operator's job under a lock, and breaks it off if the lock is lost.
+/// Runs `job` under a lock, and cancels it if the lock is lost.
 pub async fn exclusively<T>(
     name: String,
     settings: &Settings,
     job: impl Future<Output = anyhow::Result<T>>,
 ) -> anyhow::Result<T> {
-    // Waiting a little longer than the lease lasts lets a killed job be run again at once.
+    // The wait below exceeds the TTL, so a rerun outlasts the lease of a job that was killed.
     const TTL: Duration = Duration::from_secs(15);
     let claim = Claim::of_this_process(format!("company-worker/{name}"), TTL);
     let guard = obtain(

@@ -52,8 +52,8 @@ pub async fn run(args: Args, locks: Locks) -> anyhow::Result<ExitCode> {
             return Ok(NO_LOCK.into());
         }
     };
-    // The group is asked to stop at the notice, killed half way, and killed again by the
-    // watchdog shortly before the end, in case this process cannot act.
+    // The process group gets SIGTERM when the notice period starts, and SIGKILL halfway through.
+    // The watchdog also kills it shortly before the lease ends, in case this process cannot.
     let grace = guard.notice() / 2;
     let status = match supervise(&args.command, &guard, grace).await {
         Ok(status) => status,
