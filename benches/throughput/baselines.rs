@@ -22,7 +22,7 @@ use crate::workload::Workload;
 const PEER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/throughput/peer.py");
 const PEER_PROCESSES: usize = 2;
 const CONNECTIONS: usize = 4;
-const RECIPE_MESSAGES: usize = 4000;
+const ONE_BY_ONE_MESSAGES: usize = 4000;
 
 fn update(record: &Record) -> Bson {
     let mut plain = doc! {"$addToSet": {"source": {"$each": &record.source}}};
@@ -79,7 +79,7 @@ pub async fn peer(rig: &Rig, workload: &Workload) -> Result<Run> {
     };
     let mut run = rig.measure(messages, work).await?;
     run.worker_cpu = (cpu()? - cpu_before) / messages as f64;
-    rig.check_collection(workload, false).await?;
+    rig.verify_collection(workload, false).await?;
     Ok(run)
 }
 
@@ -98,8 +98,8 @@ async fn subscribe(rig: &Rig, prefetch: u16) -> Result<(Channel, Consumer)> {
 }
 
 /// A message at a time: insert, and on a duplicate key, update `abbs` and `source`.
-pub async fn recipe(rig: &Rig, workload: &Workload) -> Result<Run> {
-    let workload = workload.first(RECIPE_MESSAGES);
+pub async fn one_by_one(rig: &Rig, workload: &Workload) -> Result<Run> {
+    let workload = workload.first(ONE_BY_ONE_MESSAGES);
     rig.fill_collection(&workload.before).await?;
     rig.fill_queue(&workload.bodies).await?;
     let (left, done) = (Cell::new(workload.bodies.len()), CancellationToken::new());
@@ -124,7 +124,7 @@ pub async fn recipe(rig: &Rig, workload: &Workload) -> Result<Run> {
     };
     let work = async { try_join_all((0..CONNECTIONS).map(consumer)).await.map(drop) };
     let run = rig.measure(workload.bodies.len(), work).await?;
-    rig.check_collection(&workload, false).await?;
+    rig.verify_collection(&workload, false).await?;
     Ok(run)
 }
 
@@ -145,6 +145,6 @@ pub async fn ack_only(rig: &Rig, workload: &Workload) -> Result<Run> {
         Ok(channel.close(200, "done".into()).await?)
     };
     let run = rig.measure(workload.bodies.len(), work).await?;
-    rig.check_queue_is_empty().await?;
+    rig.verify_queue_is_empty().await?;
     Ok(run)
 }

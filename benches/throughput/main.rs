@@ -115,7 +115,7 @@ async fn rates(rig: &Rig, args: &Args) -> Result<f64> {
         "worker",
         "peer",
         "worker ÷ peer (range)",
-        "recipe",
+        "one by one",
         "ack only",
     ]);
     let (mut bars, mut costs) = (Vec::new(), Vec::new());
@@ -129,13 +129,13 @@ async fn rates(rig: &Rig, args: &Args) -> Result<f64> {
         }
         let [ours, peer] = [0, 1].map(|place| median(&rounds, |round| round[place].rate));
         let ratio = ratio(&rounds, |round| round[0].rate / round[1].rate);
-        let recipe = baselines::recipe(rig, workload).await?.rate;
+        let one_by_one = baselines::one_by_one(rig, workload).await?.rate;
         let (limit, name) = (
             baselines::ack_only(rig, workload).await?.rate,
             &workload.name,
         );
-        println!("| {name} | {ours:.0} | {peer:.0} | {ratio} | {recipe:.0} | {limit:.0} |");
-        bars.push((name.as_str(), [ours, peer, recipe]));
+        println!("| {name} | {ours:.0} | {peer:.0} | {ratio} | {one_by_one:.0} | {limit:.0} |");
+        bars.push((name.as_str(), [ours, peer, one_by_one]));
         costs.push((name, rounds));
     }
 

@@ -23,7 +23,7 @@ pub fn image() -> Result<&'static str> {
         .context("no pipe")?
         .write_all(&[0; 1024])?;
     ensure!(import.wait()?.success(), "cannot make an image");
-    let trial = command(IMAGE, Path::new("/usr/bin/true"), &[]).output()?;
+    let trial = command(IMAGE, IMAGE, Path::new("/usr/bin/true"), &[]).output()?;
     // Docker only warns of a quota that it cannot keep.
     ensure!(
         trial.status.success() && trial.stderr.is_empty(),
@@ -33,13 +33,23 @@ pub fn image() -> Result<&'static str> {
     Ok(IMAGE)
 }
 
+/// The host's id of the process in a container.
+pub fn pid(name: &str) -> Result<String> {
+    let arguments = ["inspect", "--format", "{{.State.Pid}}", name];
+    let output = Command::new("docker").args(arguments).output()?;
+    ensure!(output.status.success(), "cannot inspect {name}");
+    Ok(String::from_utf8(output.stdout)?.trim().into())
+}
+
 /// `docker run` passes SIGTERM on, and ends with the program.
-pub fn command(image: &str, program: &Path, variables: &[(String, String)]) -> Command {
+pub fn command(image: &str, name: &str, program: &Path, variables: &[(String, String)]) -> Command {
     let mut command = Command::new("docker");
     command
         .args([
             "run",
             "--rm",
+            "--name",
+            name,
             "--network",
             "host",
             "--cpus",

@@ -123,7 +123,7 @@ impl Rig {
         self.publish_all(bodies).await
     }
 
-    pub async fn publish_all(&self, bodies: &[Vec<u8>]) -> Result<()> {
+    async fn publish_all(&self, bodies: &[Vec<u8>]) -> Result<()> {
         for chunk in bodies.chunks(5000) {
             let mut confirms = Vec::new();
             for body in chunk {
@@ -155,7 +155,7 @@ impl Rig {
     }
 
     /// Parallel writers may apply the records of one name in any order, which can change `abbs`.
-    pub async fn check_collection(&self, workload: &Workload, in_order: bool) -> Result<()> {
+    pub async fn verify_collection(&self, workload: &Workload, in_order: bool) -> Result<()> {
         let mut expected = workload.expected();
         let repeats = workload
             .records
@@ -200,7 +200,7 @@ impl Rig {
         Ok(())
     }
 
-    pub async fn check_queue_is_empty(&self) -> Result<()> {
+    pub async fn verify_queue_is_empty(&self) -> Result<()> {
         let passive = QueueDeclareOptions::default().passive();
         let queue = self
             .channel

@@ -25,17 +25,19 @@ async fn compare(
         }
         results.push(round);
     }
-    header(&[title, "messages/s", "÷ first row", "peak MiB a replica"]);
+    header(&[
+        title,
+        "messages/s",
+        "÷ first row",
+        "worker's CPU µs/message",
+        "peak MiB a replica",
+    ]);
     for (place, (name, ..)) in cases.iter().enumerate() {
         let rate = median(&results, |round| round[place].rate);
         let ratio = median(&results, |round| round[place].rate / round[0].rate);
         let memory = median(&results, |round| round[place].peak_mib);
-        let memory = if memory > 0.0 {
-            format!("{memory:.1}")
-        } else {
-            "not read".into()
-        };
-        println!("| {name} | {rate:.0} | {ratio:.2} | {memory} |");
+        let cpu = median(&results, |round| round[place].worker_cpu);
+        println!("| {name} | {rate:.0} | {ratio:.2} | {cpu:.0} | {memory:.1} |");
     }
     Ok(())
 }
@@ -75,14 +77,16 @@ pub async fn replicas(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
 
 pub async fn distance(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
     let (recrawl, mut cases) = (Workload::recrawl(messages), Vec::new());
-    for millis in [0, 50] {
+    for (millis, prefetch) in [(0, None), (50, None), (50, Some(4000))] {
         let address = relay::start(rig.mongo_host.clone(), Duration::from_millis(millis)).await?;
         let mongo_url = Some(rig.mongo_url.replace(&rig.mongo_host, &address));
         let setup = Setup {
             mongo_url,
+            prefetch,
             ..Setup::default()
         };
-        cases.push((format!("{millis} ms there and back"), &recrawl, setup));
+        let tuning = prefetch.map_or(String::new(), |count| format!(", prefetch {count}"));
+        cases.push((format!("{millis} ms round trip{tuning}"), &recrawl, setup));
     }
     compare(rig, rounds, "recrawl, through a relay to MongoDB", &cases).await
 }

@@ -10,6 +10,7 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::process::{Child, Command};
 
+use crate::quota;
 use crate::record::DETAIL_RULES;
 use crate::rig::{Rig, Run, cpu_micros};
 use crate::workload::Workload;
@@ -18,6 +19,7 @@ pub struct Setup {
     pub binary: PathBuf,
     pub replicas: usize,
     pub mongo_url: Option<String>,
+    pub prefetch: Option<u16>,
     /// With one, each replica runs in a container with a CPU quota.
     pub image: Option<&'static str>,
 }
@@ -28,6 +30,7 @@ impl Default for Setup {
             binary: env!("CARGO_BIN_EXE_company-worker").into(),
             replicas: 1,
             mongo_url: None,
+            prefetch: None,
             image: None,
         }
     }
@@ -37,6 +40,8 @@ pub struct Worker {
     child: Child,
     pid: String,
     metrics_url: String,
+    /// Used if it runs in a container.
+    container: String,
 }
 
 impl Worker {
@@ -54,6 +59,8 @@ impl Worker {
         let mut variables = settings
             .map(|(key, value)| (format!("COMPANY_WORKER__{key}"), value.into()))
             .to_vec();
+        let prefetch = setup.prefetch.map(|count| count.to_string());
+        variables.extend(prefetch.map(|count| ("COMPANY_WORKER__WORKER__PREFETCH".into(), count)));
         let rules = DETAIL_RULES.iter().filter(|_| has_details);
         variables.extend(rules.map(|(key, rule)| {
             (
@@ -61,8 +68,9 @@ impl Worker {
                 rule.to_string(),
             )
         }));
+        let container = format!("company-worker-bench-{}", address.port());
         let mut command = match setup.image {
-            Some(image) => crate::quota::command(image, &setup.binary, &variables).into(),
+            Some(image) => quota::command(image, &container, &setup.binary, &variables).into(),
             None => Command::new(&setup.binary),
         };
         let child = command
@@ -75,7 +83,17 @@ impl Worker {
             pid: child.id().context("the worker ended")?.to_string(),
             child,
             metrics_url: format!("http://{address}/metrics"),
+            container,
         })
+    }
+
+    /// Waits until it is ready, and from then on measures the worker and not Docker's client.
+    async fn await_container(&mut self) -> Result<()> {
+        while self.metric("ready")? == 0 {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
+        self.pid = quota::pid(&self.container)?;
+        Ok(())
     }
 
     /// Zero until the worker listens.
@@ -119,56 +137,51 @@ impl Worker {
     }
 }
 
-/// Timed from before the processes start to their last ack. Containers are slow to start, so they
-/// are ready first, and timed from the moment that the messages can reach them.
+fn acked(workers: &mut [Worker]) -> Result<usize> {
+    (workers.iter_mut().map(|w| w.metric("messages_acked_total"))).sum()
+}
+
+fn cpu(workers: &[Worker]) -> Result<f64> {
+    workers.iter().map(|worker| cpu_micros(&worker.pid)).sum()
+}
+
+/// Empties a full queue, timed from before the processes start to their last ack. Containers are
+/// slow to start, so their time and their messages count from when the last of them is ready.
 pub async fn run(rig: &Rig, workload: &Workload, setup: &Setup) -> Result<Run> {
     rig.fill_collection(&workload.before).await?;
+    rig.fill_queue(&workload.bodies).await?;
     let (messages, replicas) = (workload.bodies.len(), setup.replicas);
     let start = || (0..replicas).map(|_| Worker::start(rig, setup, workload.has_details()));
     let mut workers = Vec::new();
     if setup.image.is_some() {
-        rig.fill_queue(&[]).await?;
         workers = start().collect::<Result<_>>()?;
         for worker in &mut workers {
-            while worker.metric("ready")? == 0 {
-                tokio::time::sleep(Duration::from_millis(200)).await;
-            }
+            worker.await_container().await?;
         }
-    } else {
-        rig.fill_queue(&workload.bodies).await?;
     }
+    let (acked_before, cpu_before) = (acked(&mut workers)?, cpu(&workers)?);
+    let timed = messages - acked_before;
     let work = async {
-        match workers.is_empty() {
-            true => workers = start().collect::<Result<_>>()?,
-            false => rig.publish_all(&workload.bodies).await?,
+        if workers.is_empty() {
+            workers = start().collect::<Result<_>>()?;
         }
-        let (mut acked, began) = (0, Instant::now());
-        while acked < messages {
-            // Asking costs CPU too, so it gets frequent only near the end.
-            let left = began
-                .elapsed()
-                .mul_f64((messages - acked) as f64 / acked.max(1) as f64);
-            tokio::time::sleep(
-                (left / 3).clamp(Duration::from_millis(5), Duration::from_millis(100)),
-            )
-            .await;
-            acked = workers
-                .iter_mut()
-                .map(|w| w.metric("messages_acked_total"))
-                .sum::<Result<_>>()?;
+        let (mut done, began) = (0, Instant::now());
+        while done < timed {
+            // Asking costs the worker CPU, so it gets frequent only near the end.
+            let left = (began.elapsed()).mul_f64((timed - done) as f64 / done.max(1) as f64);
+            let pause = (left / 3).clamp(Duration::from_millis(5), Duration::from_millis(100));
+            tokio::time::sleep(pause).await;
+            done = acked(&mut workers)? - acked_before;
         }
         Ok(())
     };
-    let mut run = rig.measure(messages, work).await?;
+    let mut run = rig.measure(timed, work).await?;
+    run.worker_cpu = (cpu(&workers)? - cpu_before) / timed as f64;
     for worker in workers {
-        // The process of a container is only Docker's client.
-        if setup.image.is_none() {
-            run.worker_cpu += cpu_micros(&worker.pid)? / messages as f64;
-            run.peak_mib = run.peak_mib.max(worker.peak_mib()?);
-        }
+        run.peak_mib = run.peak_mib.max(worker.peak_mib()?);
         worker.stop().await?;
     }
-    rig.check_queue_is_empty().await?;
-    rig.check_collection(workload, replicas == 1).await?;
+    rig.verify_queue_is_empty().await?;
+    rig.verify_collection(workload, replicas == 1).await?;
     Ok(run)
 }
