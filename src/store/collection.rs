@@ -68,19 +68,17 @@ impl Store {
         {
             return Err(Obstacle::Collation(index.name.clone()));
         }
-        let Some(index) = self
-            .mongo
-            .guard_among(self.name(), &indexes, key, INSPECT_DEADLINE)
-            .await?
-        else {
+        let guard = (self.mongo).guard_among(self.name(), &indexes, key, INSPECT_DEADLINE);
+        let topology = self.mongo.topology(INSPECT_DEADLINE);
+        let (guard, topology, has_validator) = tokio::join!(guard, topology, self.has_validator());
+        let Some(index) = guard? else {
             return Ok(None);
         };
         Ok(Some(CollectionInfo {
             index: index.name.clone(),
-            topology: self.mongo.topology(INSPECT_DEADLINE).await?,
+            topology: topology?,
             collation: DefaultCollation::among(&indexes),
-            may_refuse: indexes.iter().any(|i| i.unique && !i.is_on(key))
-                || self.has_validator().await?,
+            may_refuse: indexes.iter().any(|i| i.unique && !i.is_on(key)) || has_validator?,
         }))
     }
 

@@ -22,7 +22,7 @@ pub struct Facts<'a> {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
-    /// Or not created yet.
+    /// An ordinary collection, or one that does not exist yet.
     Ordinary,
     Capped,
     View,
@@ -41,14 +41,16 @@ impl Store {
     pub(super) async fn facts(&self) -> Result<Facts<'_>, Error> {
         let topology = self.mongo.topology(INSPECT_DEADLINE).await?;
         let build = self.mongo.run(doc! {"buildInfo": 1}, INSPECT_DEADLINE);
-        let build = fact(build.await)?.unwrap_or_default();
+        // Asked together, since each answer takes a round trip.
+        let (build, indexes, kind) = tokio::join!(build, self.indexes(), self.kind());
+        let build = fact(build)?.unwrap_or_default();
         Ok(Facts {
             config: &self.mongo.config,
             key: &self.rules.key,
             topology,
             version: build.get_str("version").unwrap_or_default().into(),
-            indexes: fact(self.indexes().await)?.unwrap_or_default(),
-            kind: fact(self.kind().await)?,
+            indexes: fact(indexes)?.unwrap_or_default(),
+            kind: fact(kind)?,
             shard_key: match topology {
                 Topology::Sharded => fact(self.shard_key().await)?,
                 _ => Ok(None),
