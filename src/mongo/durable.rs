@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use mongodb::bson::raw::cstr;
-use mongodb::bson::{RawDocumentBuf, doc, serialize_to_raw_document_buf};
+use mongodb::bson::{RawDocument, RawDocumentBuf, doc, serialize_to_raw_document_buf};
 use mongodb::options::Acknowledgment;
 
 use super::{Error, Mongo};
@@ -17,6 +17,11 @@ pub enum Topology {
     Standalone,
     ReplicaSet,
     Sharded,
+}
+
+/// A cluster time in a reply rules out a standalone server, but its absence proves nothing.
+pub fn has_cluster_time(reply: &RawDocument) -> bool {
+    reply.get_timestamp("operationTime").is_ok()
 }
 
 impl Mongo {
@@ -65,9 +70,8 @@ impl Mongo {
         if let Ok(failure) = reply.get_document("writeConcernError") {
             return Err(Error::of_write_concern(failure));
         }
-        // The server may have restarted as another kind, unseen. A cluster time in the reply rules
-        // out a standalone, but its absence proves nothing.
-        let is_as_expected = !is_standalone && reply.get("operationTime")?.is_some();
+        // The server may have restarted as another kind, unseen.
+        let is_as_expected = !is_standalone && has_cluster_time(&reply);
         if !is_as_expected && self.topology(deadline).await? != topology {
             return Err(Error::Unconfirmed("the server's topology changed".into()));
         }

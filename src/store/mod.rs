@@ -7,6 +7,9 @@ mod diagnosis;
 mod evidence;
 mod facts;
 mod outcome;
+mod pipeline;
+mod plan;
+mod read;
 mod statements;
 mod write;
 

@@ -1,14 +1,13 @@
-//! Puts the rules' updates for a record together into one insert or one atomic update.
+//! Builds the inserts and atomic updates that merge records into their documents.
 
 use indexmap::IndexMap;
-use itertools::Itertools;
 use mongodb::bson::oid::ObjectId;
 use mongodb::bson::raw::{CStr, CString, cstr};
-use mongodb::bson::{DateTime, rawbson, rawdoc};
+use mongodb::bson::{DateTime, rawdoc};
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
-use crate::record::rule::refusal;
-use crate::record::{CREATED_AT, FieldPath, Record, Rules, UPDATED_AT, Update};
+use super::pipeline::{Values, has_odd_stamp, pipeline};
+use crate::record::{CREATED_AT, Record, Rules, UPDATED_AT, Update};
 
 pub fn key_filter(record: &Record, rules: &Rules) -> RawDocumentBuf {
     let parts = record.key.iter().map(String::as_str);
@@ -63,39 +62,84 @@ fn append_nested(document: &mut RawDocumentBuf, fields: &[(&[CString], RawBsonRe
     }
 }
 
-/// An update of a document that was read. It matches nothing if that document is gone, and is
-/// right whatever else has been written to it since.
-pub fn update(
-    record: &Record,
-    stored: &RawDocument,
-    mut filter: RawDocumentBuf,
-    rules: &Rules,
-) -> RawDocumentBuf {
-    let mut has_conflict = false;
-    let remainder = |update: &Update| {
-        let field = &rules.table[update.row];
-        let read = field.read(stored);
-        has_conflict |= !read.as_ref().is_ok_and(|read| field.accepts(*read));
-        match read.ok().and_then(|read| read.value) {
-            Some(value) if !has_conflict => field.rule.remainder(field, value, update),
-            _ => Some(update.clone()),
+/// What a record still has to do to a document that was read.
+///
+/// A statement made from it matches nothing if that document is gone, and is right whatever else
+/// has been written to it since.
+pub struct Remainder<'a> {
+    stored: &'a RawDocument,
+    updates: Vec<Update>,
+    /// A stored value does not have the shape that its rule gives it.
+    has_conflict: bool,
+}
+
+/// For each update, its row and which of its two stamps it has.
+pub type Shape = Vec<(usize, bool, bool)>;
+
+impl<'a> Remainder<'a> {
+    pub fn new(record: &Record, stored: &'a RawDocument, rules: &Rules) -> Self {
+        let mut has_conflict = false;
+        let remainder = |update: &Update| {
+            let field = &rules.table[update.row];
+            let read = field.read(stored);
+            has_conflict |= !read.as_ref().is_ok_and(|read| field.accepts(*read));
+            match read.ok().and_then(|read| read.value) {
+                Some(value) if !has_conflict => field.rule.remainder(field, value, update),
+                _ => Some(update.clone()),
+            }
+        };
+        Self {
+            stored,
+            updates: record.updates.iter().filter_map(remainder).collect(),
+            has_conflict,
         }
-    };
-    let updates: Vec<_> = record.updates.iter().filter_map(remainder).collect();
-    let operators = operators(&updates, rules).filter(|_| !has_conflict);
-    let change = operators.map_or_else(
-        || pipeline(&updates, Some(stored), rules, false),
-        RawBson::from,
-    );
-    if let Ok(Some(id)) = stored.get("_id") {
-        filter.append(cstr!("_id"), id);
     }
-    rawdoc! {"q": filter, "u": change}
+
+    /// Remainders of one shape can share a multi-update. `None` if the document needs a pipeline of
+    /// its own, or has an `_id` of a type whose values the server may take for equal.
+    pub fn shape(&self, rules: &Rules) -> Option<Shape> {
+        let of_update = |update: &Update| {
+            let stamp = rules.table[update.row].stamp.as_ref();
+            let is_odd = stamp.is_some_and(|path| has_odd_stamp(self.stored, path));
+            let stamps = (update.stamp.is_some(), update.stamp_to_store.is_some());
+            (!is_odd).then_some((update.row, stamps.0, stamps.1))
+        };
+        let is_plain = !self.has_conflict && self.stored.get_object_id("_id").is_ok();
+        is_plain.then(|| self.updates.iter().map(of_update).collect())?
+    }
+
+    /// An update by `_id`, and by whatever else `filter` holds.
+    pub fn update(&self, mut filter: RawDocumentBuf, rules: &Rules) -> RawDocumentBuf {
+        let operators = operators(&self.updates, rules).filter(|_| !self.has_conflict);
+        let change = operators.map_or_else(
+            || pipeline(&Values::One(&self.updates), Some(self.stored), rules, false),
+            RawBson::from,
+        );
+        if let Ok(Some(id)) = self.stored.get("_id") {
+            filter.append(cstr!("_id"), id);
+        }
+        rawdoc! {"q": filter, "u": change}
+    }
+}
+
+/// One statement for remainders of one shape, which the server parses and plans only once.
+///
+/// Each document changes atomically. An error stops the statement, and the reply does not say which
+/// documents were changed before that.
+pub fn multi_update(remainders: &[Remainder], rules: &Rules) -> RawDocumentBuf {
+    let id = |remainder: &Remainder| remainder.stored.get_object_id("_id").ok();
+    let ids: RawArrayBuf = remainders.iter().filter_map(id).collect();
+    let values = Values::Many {
+        ids: &ids,
+        updates: remainders.iter().map(|each| &*each.updates).collect(),
+    };
+    let change = pipeline(&values, remainders.first().map(|r| r.stored), rules, false);
+    rawdoc! {"q": {"_id": {"$in": ids}}, "u": change, "multi": true}
 }
 
 /// An update by key, which inserts the document if it is missing.
 pub fn upsert(record: &Record, stored: Option<&RawDocument>, rules: &Rules) -> RawDocumentBuf {
-    let change = pipeline(&record.updates, stored, rules, true);
+    let change = pipeline(&Values::One(&record.updates), stored, rules, true);
     rawdoc! {"q": key_filter(record, rules), "u": change, "upsert": true}
 }
 
@@ -117,85 +161,4 @@ fn operators(updates: &[Update], rules: &Rules) -> Option<RawDocumentBuf> {
         }
     }
     Some(operators.into_iter().collect())
-}
-
-/// The rules share one stage, so that each sees the document as it was.
-fn pipeline(
-    updates: &[Update],
-    stored: Option<&RawDocument>,
-    rules: &Rules,
-    may_insert: bool,
-) -> RawBson {
-    let (mut set, mut stamps) = (RawDocumentBuf::new(), Vec::new());
-    for (row, field) in rules.table.iter().enumerate() {
-        match updates.iter().find(|update| update.row == row) {
-            Some(update) => {
-                let read = stored.and_then(|stored| field.path.get(stored).ok()?);
-                set.append(&field.path, field.rule.expression(field, read, update));
-                stamps.extend(field.own_stamp().zip(update.stamp_to_store));
-            }
-            None if may_insert && field.is_built_in() => {
-                let empty = rawbson!({"$cond": [is_insert(), [], field.path.reference()]});
-                set.append(&field.path, empty);
-            }
-            None => {}
-        }
-        if row >= Rules::SOURCE_ROW {
-            for (path, time) in stamps.drain(..) {
-                set.append(path, rawbson!({"$max": [time, path.reference()]}));
-            }
-        }
-    }
-    let paths = || updates.iter().map(|update| &rules.table[update.row].path);
-    let mut stages = RawArrayBuf::new();
-    for parent in paths().flat_map(|path| path.parents()).unique() {
-        stages.push(require_object(parent));
-    }
-    let stamps = updates
-        .iter()
-        .filter(|update| update.stamp.or(update.stamp_to_store).is_some());
-    let stamps = stamps.filter_map(|update| rules.table[update.row].stamp.as_ref());
-    for stamp in stamps.unique_by(|stamp| stamp.as_str()) {
-        let read = stored.map(|stored| stamp.get(stored).ok().flatten());
-        if read.is_none_or(|value| value.is_some_and(|value| value.as_datetime().is_none())) {
-            stages.push(drop_unless_date(stamp));
-        }
-    }
-    if !rules.timestamps {
-        stages.push(rawdoc! {"$set": set});
-        return stages.into();
-    }
-    // For one stage, `updated_at` also holds the old values, to compare the new ones with.
-    let values: RawArrayBuf = paths().map(|path| path.reference()).collect();
-    let now = DateTime::now();
-    set.append(
-        CREATED_AT,
-        rawbson!({"$cond": [is_insert(), now, "$created_at"]}),
-    );
-    set.append(UPDATED_AT, rawbson!(["$updated_at", values.clone()]));
-    let has_changed = rawbson!({"$or": [is_insert(), {"$ne": [{"$last": "$updated_at"}, values]}]});
-    let unchanged = rawbson!({"$ifNull": [{"$first": "$updated_at"}, "$$REMOVE"]});
-    stages.push(rawdoc! {"$set": set});
-    stages.push(rawdoc! {"$set": {"updated_at": {"$cond": [has_changed, now, unchanged]}}});
-    stages.into()
-}
-
-/// Anything but a date counts as no stamp. Each expression costs the server time, so this is left
-/// out where a read has shown that it is not needed.
-fn drop_unless_date(stamp: &FieldPath) -> RawDocumentBuf {
-    let is_date = rawbson!({"$eq": [{"$type": stamp.reference()}, "date"]});
-    let value = rawbson!({"$cond": [is_date, stamp.reference(), "$$REMOVE"]});
-    rawdoc! {"$set": RawDocumentBuf::from_iter([(stamp, value)])}
-}
-
-/// `$set` on a subfield would replace a parent that is a scalar, and go into one that is a list.
-fn require_object(parent: &str) -> RawDocumentBuf {
-    let is_fit =
-        rawbson!({"$in": [{"$type": format!("${parent}")}, ["object", "missing", "null"]]});
-    rawdoc! {"$replaceWith": {"$cond": [is_fit, "$$ROOT", refusal(parent, "an object")]}}
-}
-
-/// An upsert gives a new document its `_id` only after the pipeline has run.
-fn is_insert() -> RawBson {
-    rawbson!({"$eq": [{"$type": "$_id"}, "missing"]})
 }

@@ -1,29 +1,22 @@
-//! Writes a batch with the cheapest statements that are safe, and finds each change's outcome.
+//! Sends a batch's statements, and finds each change's outcome.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use mongodb::bson::{RawArrayBuf, RawDocument, RawDocumentBuf, rawdoc};
+use mongodb::bson::{RawDocument, RawDocumentBuf};
 use tokio::time::Instant;
 
 use super::StatementKind::{Insert, Update};
 use super::evidence::{Sent, Success};
+use super::read::Documents;
 use super::{Batch, Class, CollectionInfo, Outcome, Report, Store, classify, statements};
-use crate::mongo::{DUPLICATE_KEY, Error, Topology, Verb, WRITE_DEADLINE, Written};
-use crate::record::{Record, Rules};
+use crate::mongo::{
+    DUPLICATE_KEY, Error, Topology, Verb, WRITE_DEADLINE, Written, has_cluster_time,
+};
+use crate::record::Record;
 
-/// For fewer changes, a read costs no more than making sure of the index.
+/// The smallest batch that skips its read. For a smaller one, checking the index costs as much.
 const MIN_UNREAD_BATCH: usize = 32;
-
-/// The places of a batch's changes, by the statement that each needs.
-#[derive(Default)]
-struct Plan<'a> {
-    inserts: Vec<usize>,
-    updates: Vec<(usize, &'a RawDocument)>,
-    upserts: Vec<usize>,
-    skips: Vec<usize>,
-}
 
 /// One try at a batch.
 struct Attempt<'a> {
@@ -32,8 +25,8 @@ struct Attempt<'a> {
     batch: &'a Batch,
     outcomes: Vec<Option<Outcome>>,
     sent: Vec<Sent>,
-    /// Its insert or its update by `_id` failed, and not for a race.
-    was_refused: Vec<bool>,
+    /// For each change, whether its insert or update failed, other than in a race.
+    has_failed: Vec<bool>,
     successes: Vec<Success<'a>>,
     races: u64,
 }
@@ -51,7 +44,7 @@ impl Store {
             batch,
             outcomes: vec![None; batch.changes.len()],
             sent: vec![unsent; batch.changes.len()],
-            was_refused: vec![false; batch.changes.len()],
+            has_failed: vec![false; batch.changes.len()],
             successes: Vec::new(),
             races: 0,
         };
@@ -77,129 +70,114 @@ impl<'a> Attempt<'a> {
 
     /// After `Ok`, every change has its outcome.
     async fn run(&mut self) -> Result<(), Error> {
-        let (store, rules) = (self.store, &self.store.rules);
+        let all = Vec::from_iter(0..self.outcomes.len());
         // While all keys are new the read finds nothing, and only the index need be looked for.
         let needs_no_read = self.batch.expects_new_keys
-            && self.batch.changes.len() >= MIN_UNREAD_BATCH
-            && store.index_has_entries(self.info).await;
+            && all.len() >= MIN_UNREAD_BATCH
+            && self.store.index_has_entries(self.info).await;
         let reply = match needs_no_read {
             true => RawDocumentBuf::new(),
-            false => self.read(&Vec::from_iter(0..self.outcomes.len())).await?,
+            false => self.read(&all).await?,
         };
-        let mut plan = self.plan(&reply);
+        let mut unsure = self.write(&all, reply, true).await?;
+        let Some(sent) = unsure.first().map(|&place| self.sent[place]) else {
+            return Ok(());
+        };
+        // A second read shows how far the multi-updates got. The rest go as a statement each.
+        let reply = self.read(&unsure).await?;
+        self.write(&unsure, reply, false).await?;
+        // The first read showed that these were needed, so the multi-updates did write them.
+        unsure.retain(|&place| matches!(self.outcomes[place], Some(Outcome::Unchanged)));
+        self.succeed(sent, &unsure, unsure.len());
+        Ok(())
+    }
+
+    async fn read(&self, places: &[usize]) -> Result<RawDocumentBuf, Error> {
+        let keys = places.iter().map(|&place| &self.record(place).key);
+        self.store.read(keys.collect_vec(), self.info).await
+    }
+
+    /// Writes the changes at `places`, given the reply to their read. Returns those that have no
+    /// outcome yet, because some multi-update failed or missed a document.
+    async fn write(
+        &mut self,
+        places: &[usize],
+        reply: RawDocumentBuf,
+        may_share: bool,
+    ) -> Result<Vec<usize>, Error> {
+        let (store, changes) = (self.store, &self.batch.changes);
+        let stored = Documents::new(&reply, &store.rules);
+        let mut plan = store.plan(changes, places, &stored, self.info, may_share);
         // A standalone server reads what is not yet journaled. Any journaled write flushes it all.
-        if plan.skips.len() == self.outcomes.len() && self.may_be_standalone().await? {
+        if plan.skips.len() == places.len() && self.may_be_standalone(&reply).await? {
             plan.upserts.extend(plan.skips.pop());
         }
-
-        let new_document = |place: &usize| statements::new_document(self.record(*place), rules);
-        let update = |&(place, stored): &(usize, &RawDocument)| {
-            // Only a filter with the shard key goes to one shard, and any other is dearer with it.
-            let filter = match self.info.topology {
-                Topology::Sharded => statements::key_filter(self.record(place), rules),
-                _ => RawDocumentBuf::new(),
-            };
-            let statement = statements::update(self.record(place), stored, filter, rules);
-            self.info.with_simple_collation(statement)
-        };
-        let inserts = plan.inserts.iter().map(new_document).collect_vec();
-        let updates = plan.updates.iter().map(update).collect_vec();
-        let updated_places = plan.updates.iter().map(|(place, _)| *place).collect_vec();
-        let Plan {
-            inserts: inserted_places,
-            mut upserts,
-            skips,
-            ..
-        } = plan;
         drop(reply);
+        (plan.absent.iter()).for_each(|&place| self.sent[place].kind = Insert);
 
         let at = Instant::now();
-        // Both are awaited even if one fails, so that neither is still under way at the retry.
-        let (inserted, updated) = tokio::join!(
-            store.mongo.bulk(Verb::Insert, store.name(), inserts),
-            store.mongo.bulk(Verb::Update, store.name(), updates),
+        let send = |verb, statements| store.mongo.bulk(verb, store.name(), statements);
+        // All are awaited even if one fails, so that none is still under way at the retry.
+        let (inserted, updated, multi_updated) = tokio::join!(
+            send(Verb::Insert, plan.inserts.statements),
+            send(Verb::Update, plan.updates.statements),
+            send(Verb::Update, plan.multi_updates.statements),
         );
-        let mut first_error = None;
+        let (mut upserts, mut first_error) = (plan.upserts, None);
         for (kind, places, result) in [
-            (Insert, inserted_places, inserted),
-            (Update, updated_places, updated),
+            (Insert, plan.inserts.places, inserted),
+            (Update, plan.updates.places, updated),
         ] {
             let sent = Sent { kind, at };
-            places.iter().for_each(|&place| self.sent[place] = sent);
+            self.note_sent(&places, sent);
             match result {
                 Ok(written) => upserts.extend(self.take_first_reply(sent, &places, written)),
                 Err(error) => first_error = first_error.or(Some(error)),
             }
         }
+        let sent = Sent { kind: Update, at };
+        self.note_sent(&plan.multi_updates.places.concat(), sent);
+        let unsure = self.take_multi_reply(sent, &plan.multi_updates.places, multi_updated?);
         first_error.map_or(Ok(()), Err)?;
+
         upserts.sort_unstable();
         self.upsert(&upserts).await?;
-        for place in skips {
+        for place in plan.skips {
             self.outcomes[place] = Some(Outcome::Unchanged);
         }
-        Ok(())
+        Ok(unsure)
     }
 
-    /// Asks again, because the server may have restarted as one since it was inspected.
-    async fn may_be_standalone(&self) -> Result<bool, Error> {
+    /// May ask the server again, since it can have restarted as a standalone after the inspection.
+    async fn may_be_standalone(&self, reply: &RawDocument) -> Result<bool, Error> {
         Ok(self.info.topology == Topology::Standalone
-            || self.store.mongo.topology(WRITE_DEADLINE).await? == Topology::Standalone)
+            || !has_cluster_time(reply)
+                && self.store.mongo.topology(WRITE_DEADLINE).await? == Topology::Standalone)
     }
 
-    /// A document that does not fit the one reply is taken for absent, and gets an upsert later.
-    async fn read(&self, places: &[usize]) -> Result<RawDocumentBuf, Error> {
-        let (store, rules) = (self.store, &self.store.rules);
-        let any_of = |(part, name)| {
-            let keys = places.iter().map(|&place| &self.record(place).key);
-            let parts: RawArrayBuf = keys
-                .filter_map(|key| key.get(part))
-                .map(String::as_str)
-                .collect();
-            (name, rawdoc! {"$in": parts})
-        };
-        let filter: RawDocumentBuf = rules.key_names.iter().enumerate().map(any_of).collect();
-        let projection: RawDocumentBuf = rules.top_level_names().map(|name| (name, 1)).collect();
-        let majority = store.mongo.config.writes_to_majority();
-        let command = rawdoc! {
-            "find": store.name(),
-            "filter": filter,
-            "projection": projection,
-            "batchSize": i32::MAX,
-            "singleBatch": true,
-            "readConcern": {"level": if majority { "majority" } else { "local" }},
-        };
-        let command = self.info.with_simple_collation(command);
-        store.mongo.send(command, WRITE_DEADLINE).await
-    }
-
-    fn plan<'r>(&mut self, reply: &'r RawDocument) -> Plan<'r> {
-        let rules = &self.store.rules;
-        let stored = by_key(reply, rules);
-        let read_is_durable = self.store.mongo.config.writes_to_majority();
-
-        let (mut plan, mut place) = (Plan::default(), 0);
-        for changes in (self.batch.changes).chunk_by(|a, b| a.record.key == b.record.key) {
-            let places = place..place + changes.len();
-            match (changes, stored.get(&key_of(&changes[0].record))) {
-                ([_], None) => plan.inserts.push(place),
-                ([change], Some(document)) => {
-                    let may_skip = read_is_durable && !change.may_have_landed;
-                    match may_skip && change.record.is_stored_in(document, rules) {
-                        true => plan.skips.push(place),
-                        false => plan.updates.push((place, document)),
-                    }
-                }
-                // In one command they keep their order, and as upserts none of them can miss.
-                (_, document) => {
-                    plan.upserts.extend(places.clone());
-                    if document.is_none() {
-                        (self.sent[places.clone()].iter_mut()).for_each(|sent| sent.kind = Insert);
-                    }
-                }
-            }
-            place = places.end;
+    /// A change that has already failed keeps the command in which it first did.
+    fn note_sent(&mut self, places: &[usize], sent: Sent) {
+        for &place in places.iter().filter(|&&place| !self.has_failed[place]) {
+            self.sent[place] = sent;
         }
-        plan
+    }
+
+    /// Returns all of the changes if any is in doubt, because the reply has only totals.
+    fn take_multi_reply(
+        &mut self,
+        sent: Sent,
+        places: &[Vec<usize>],
+        written: Written,
+    ) -> Vec<usize> {
+        for &place in written.errors.iter().flat_map(|error| &places[error.index]) {
+            self.has_failed[place] = true;
+        }
+        let places = places.concat();
+        if !written.errors.is_empty() || written.n < places.len() {
+            return places;
+        }
+        self.succeed(sent, &places, written.modified);
+        Vec::new()
     }
 
     /// Returns the changes that need an upsert. That either succeeds or has the verdict: an insert
@@ -212,7 +190,7 @@ impl<'a> Attempt<'a> {
                 self.races += 1;
                 self.sent[places[error.index]].kind = Update;
             } else {
-                self.was_refused[places[error.index]] = true;
+                self.has_failed[places[error.index]] = true;
             }
         }
         let (again, done): (Vec<_>, Vec<_>) =
@@ -240,17 +218,17 @@ impl<'a> Attempt<'a> {
             true => self.read(places).await?,
             false => RawDocumentBuf::new(),
         };
-        let stored = by_key(&reply, &store.rules);
+        let stored = Documents::new(&reply, &store.rules);
         let upsert = |place: &usize| {
             let record = self.record(*place);
-            statements::upsert(record, stored.get(&key_of(record)).copied(), &store.rules)
+            statements::upsert(record, stored.get(&record.key), &store.rules)
         };
         let statements = places.iter().map(upsert);
         let statements = statements
             .map(|s| self.info.with_simple_collation(s))
             .collect_vec();
         let at = Instant::now();
-        for &place in places.iter().filter(|&&place| !self.was_refused[place]) {
+        for &place in places.iter().filter(|&&place| !self.has_failed[place]) {
             self.sent[place].at = at;
         }
         let written = store
@@ -304,23 +282,4 @@ impl<'a> Attempt<'a> {
             self.outcomes[place] = Some(outcome.clone());
         }
     }
-}
-
-/// The documents in the reply to a read.
-fn by_key<'r>(reply: &'r RawDocument, rules: &Rules) -> HashMap<Vec<&'r str>, &'r RawDocument> {
-    let found = reply
-        .get_document("cursor")
-        .and_then(|cursor| cursor.get_array("firstBatch"));
-    let keyed = |document: &'r RawDocument| {
-        let parts = rules.key.iter().map(|field| document.get_str(field).ok());
-        Some((parts.collect::<Option<_>>()?, document))
-    };
-    let found = found.into_iter().flatten().flatten();
-    found
-        .filter_map(|entry| keyed(entry.as_document()?))
-        .collect()
-}
-
-fn key_of(record: &Record) -> Vec<&str> {
-    record.key.iter().map(String::as_str).collect()
 }

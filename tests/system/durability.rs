@@ -3,6 +3,7 @@
 use mongodb::bson::{Document, doc};
 use serde_json::json;
 
+use crate::multi_updates::start_profiling;
 use crate::support::{Mongod, Scene, until};
 
 const JOURNAL_PAUSE: &str = "pauseJournalFlusherBeforeFlush";
@@ -56,11 +57,6 @@ async fn write_concern(scene: &Scene, filter: Document) -> Document {
     let entry = entry.unwrap().unwrap();
     let command = entry.get_document("command").unwrap();
     command.get_document("writeConcern").unwrap().clone()
-}
-
-async fn start_profiling(scene: &Scene) {
-    let command = doc! {"profile": 2};
-    scene.database.run_command(command).await.unwrap();
 }
 
 #[tokio::test]

@@ -27,6 +27,7 @@ mod mongo_collections;
 mod mongo_faults;
 mod mongo_urls;
 mod monitoring;
+mod multi_updates;
 mod odd_records;
 mod older_documents;
 mod queues;

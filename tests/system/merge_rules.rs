@@ -5,6 +5,7 @@ use itertools::Itertools;
 use mongodb::bson::{Bson, DateTime, Document, doc};
 use serde_json::{Value, json};
 
+use crate::multi_updates::{start_profiling, statements};
 use crate::support::{Scene, assert_mentions};
 
 pub const RULES: &str = r#"
@@ -105,11 +106,13 @@ async fn under_random_rules_the_server_agrees_with_the_merge_in_memory() {
             .zip(kinds)
             .collect();
         // A stamped value after an unstamped one would not fold, and so reach the server anyway.
+        // Every seventh name has the same fields, so that some share a multi-update.
         let record = |random: &mut Rng, name: usize, step| {
             let stamp = (step < name % 7).then(|| random.u32(1..4));
+            let mut presence = Rng::with_seed(seed * 100 + (step * 7 + name % 7) as u64);
             let mut record = json!({"name": name.to_string(), "observed_at": stamp});
             for (field, rule) in &table {
-                record[field] = if random.bool() {
+                record[field] = if presence.bool() {
                     random_value(random, rule)
                 } else {
                     Value::Null
@@ -118,7 +121,7 @@ async fn under_random_rules_the_server_agrees_with_the_merge_in_memory() {
             record
         };
         let mut step = |step| {
-            (0..70)
+            (0..280)
                 .map(|name| record(&mut random, name, step))
                 .collect_vec()
         };
@@ -138,14 +141,16 @@ async fn under_random_rules_the_server_agrees_with_the_merge_in_memory() {
                     );
                 }
             }
+            start_profiling(&scene).await;
             let worker = scene.worker().await;
             for (sent, chunk) in steps.chunks(steps_at_once).enumerate() {
                 scene.publish([json!(chunk.concat())]).await;
                 worker.acks(sent + 1).await;
             }
             assert_eq!(scene.rejects().await, []);
-            let updated = worker.metric("records_total{outcome=\"inserted\"}").await;
-            assert_eq!(updated, 70);
+            let inserted = worker.metric("records_total{outcome=\"inserted\"}").await;
+            assert_eq!(inserted, 280);
+            assert!(steps_at_once > 1 || statements(&scene, true).await > 0);
             results.push(without_timestamps(scene.documents().await));
         }
         for (in_memory, on_server) in results[0].iter().zip_eq(&results[1]) {
@@ -212,7 +217,6 @@ async fn shuffled_and_repeated_records_of_three_sites_give_the_same_documents() 
     three_sites_on_three_replicas(Scene::new().await).await;
 }
 
-/// Written by the first release from `first-release-messages.jsonl`, with these fields kept.
 #[tokio::test]
 async fn updated_at_moves_only_when_a_value_changes() {
     let scene = configured(Scene::new().await, RULES).with("record.timestamps", "true");

@@ -14,7 +14,8 @@ fn lines(text: &str) -> impl Iterator<Item = Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap())
 }
 
-/// In canonical extended JSON, except that a `$date` subdocument is written as `#date`.
+/// What the first release wrote for `first-release-messages.jsonl`, with the fields of `KEPT`.
+/// The file is canonical extended JSON, except that a `$date` subdocument is written as `#date`.
 fn first_release_documents() -> Vec<Document> {
     fn read(value: Value) -> Bson {
         let Value::Object(fields) = &value else {

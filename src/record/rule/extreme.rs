@@ -2,7 +2,7 @@ use std::cmp::Ordering;
 
 use mongodb::bson::{RawBson, RawBsonRef, rawbson};
 
-use super::{Conflict, Rule, Stored, literal, refusal};
+use super::{Conflict, Operands, Rule, Stored, literal, refusal};
 use crate::record::order::Ordered;
 use crate::record::{Field, Update, ValueType};
 
@@ -42,10 +42,10 @@ impl Rule for Extreme {
         Ok((order == self.wins).then_some(ours))
     }
 
-    /// The server would read text differently than we do. So the choice against text is made here,
-    /// and holds for as long as the document has the text that was read.
-    fn expression(&self, field: &Field, read: Option<RawBsonRef>, new: &Update) -> RawBson {
-        let (path, value) = (field.path.reference(), literal(new.value.clone()));
+    /// The server would convert text differently than we do. So the text that was read is converted
+    /// here, and that result counts for as long as the document holds the same text.
+    fn expression(&self, field: &Field, read: Option<RawBsonRef>, new: Operands) -> RawBson {
+        let (path, value) = (field.path.reference(), new.value);
         let (has_type, wanted) = match field.value_type {
             Some(ValueType::Number) => (rawbson!({"$isNumber": path.as_str()}), "a number"),
             _ => (
@@ -53,22 +53,21 @@ impl Rule for Extreme {
                 "a date",
             ),
         };
-        let order = rawbson!({"$cmp": [value.clone(), path.as_str()]});
-        let wins = rawbson!({"$eq": [order, self.wins as i32]});
-        let mut otherwise = refusal(&field.path, wanted);
-        let stored = Stored {
-            value: read,
-            stamp: None,
+        let winner_against = |stored: RawBson| {
+            let wins = rawbson!({"$eq": [{"$cmp": [value.clone(), stored]}, self.wins as i32]});
+            rawbson!({"$cond": [wins, value.clone(), path.as_str()]})
         };
-        if let Some(read) = read.filter(|_| !field.accepts(stored))
-            && let Ok(merged) = self.merge(field, stored, new)
+        let mut otherwise = refusal(&field.path, wanted);
+        if let (Some(read), Some(value_type)) = (read, &field.value_type)
+            && !value_type.includes(read)
+            && let Some(converted) = value_type.convert(read)
         {
-            let choice = merged.map_or(path.as_str().into(), literal);
-            otherwise =
-                rawbson!({"$cond": [{"$eq": [path.as_str(), literal(read)]}, choice, otherwise]});
+            let is_as_read = rawbson!({"$eq": [path.as_str(), literal(read)]});
+            let winner = winner_against(literal(converted));
+            otherwise = rawbson!({"$cond": [is_as_read, winner, otherwise]});
         }
-        let compared =
-            rawbson!({"$cond": [has_type, {"$cond": [wins, value.clone(), path]}, otherwise]});
+        let winner = winner_against(path.as_str().into());
+        let compared = rawbson!({"$cond": [has_type, winner, otherwise]});
         rawbson!({"$cond": [field.is_gap_expression(), value, compared]})
     }
 

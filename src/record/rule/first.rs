@@ -1,6 +1,6 @@
 use mongodb::bson::{RawBson, RawBsonRef, rawbson};
 
-use super::{Conflict, Rule, Stored, literal};
+use super::{Conflict, Operands, Rule, Stored};
 use crate::record::{Field, Update};
 
 /// The value is set while the document has none.
@@ -20,9 +20,8 @@ impl Rule for First {
         Ok(field.is_gap(stored.value).then(|| new.value.clone()))
     }
 
-    fn expression(&self, field: &Field, _: Option<RawBsonRef>, new: &Update) -> RawBson {
-        let value = literal(new.value.clone());
-        rawbson!({"$cond": [field.is_gap_expression(), value, field.path.reference()]})
+    fn expression(&self, field: &Field, _: Option<RawBsonRef>, new: Operands) -> RawBson {
+        rawbson!({"$cond": [field.is_gap_expression(), new.value, field.path.reference()]})
     }
 
     fn remainder(&self, field: &Field, stored: RawBsonRef, new: &Update) -> Option<Update> {

@@ -1,7 +1,7 @@
 use mongodb::bson::raw::CStr;
 use mongodb::bson::{RawBson, RawBsonRef, rawbson};
 
-use super::{Conflict, Rule, Stored, literal, plain_set};
+use super::{Conflict, Operands, Rule, Stored, plain_set};
 use crate::record::{Field, Update};
 
 /// `record.keep`: the value overwrites, unless its record is older than the stamp of `abbs`.
@@ -19,8 +19,8 @@ impl Rule for Keep {
         Ok((is_gap || !is_stale).then(|| new.value.clone()))
     }
 
-    fn expression(&self, field: &Field, _: Option<RawBsonRef>, new: &Update) -> RawBson {
-        let value = literal(new.value.clone());
+    fn expression(&self, field: &Field, _: Option<RawBsonRef>, new: Operands) -> RawBson {
+        let value = new.value;
         let (Some(time), Some(stamp)) = (new.stamp, &field.stamp) else {
             return value;
         };

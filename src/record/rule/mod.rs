@@ -44,7 +44,7 @@ pub trait Rule: Sync {
 
     /// `merge` as an aggregation expression. A conflict must make it fail. `read` is what a read
     /// showed, which may be out of date. The field's stamp is a date or missing.
-    fn expression(&self, field: &Field, read: Option<RawBsonRef>, new: &Update) -> RawBson;
+    fn expression(&self, field: &Field, read: Option<RawBsonRef>, new: Operands) -> RawBson;
 
     /// The same as an update operator and its operand, which cost the server less, if one will do.
     fn operator(&self, _new: &Update) -> Option<(&'static CStr, RawBson)> {
@@ -87,6 +87,13 @@ pub trait Rule: Sync {
 pub struct Stored<'a> {
     pub value: Option<RawBsonRef<'a>>,
     pub stamp: Option<DateTime>,
+}
+
+/// An update's value and stamp as aggregation expressions. They need not be constants, so one
+/// statement can give each of several documents its own.
+pub struct Operands {
+    pub value: RawBson,
+    pub stamp: Option<RawBson>,
 }
 
 /// The document holds something that the rule must not overwrite.

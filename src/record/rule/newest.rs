@@ -1,7 +1,7 @@
 use mongodb::bson::raw::CStr;
 use mongodb::bson::{RawBson, RawBsonRef, rawbson};
 
-use super::{Conflict, Rule, Stored, literal, plain_set};
+use super::{Conflict, Operands, Rule, Stored, plain_set};
 use crate::record::order::Ordered;
 use crate::record::{Field, Update};
 
@@ -19,12 +19,12 @@ impl Rule for Newest {
         Ok(wins.then(|| new.value.clone()))
     }
 
-    fn expression(&self, field: &Field, _: Option<RawBsonRef>, new: &Update) -> RawBson {
-        let value = literal(new.value.clone());
+    fn expression(&self, field: &Field, _: Option<RawBsonRef>, new: Operands) -> RawBson {
+        let value = new.value;
         let (Some(time), Some(stamp)) = (new.stamp, &field.stamp) else {
             return value;
         };
-        let ours = literal(rawbson!([time, new.value.clone()]));
+        let ours = rawbson!([time, value.clone()]);
         let wins = rawbson!({"$gt": [ours, [stamp.reference(), field.path.reference()]]});
         rawbson!({"$cond": [wins, value, field.path.reference()]})
     }

@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use mongodb::bson::raw::{CStr, cstr};
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, rawbson};
 
-use super::{Conflict, Rule, Stored, literal};
+use super::{Conflict, Operands, Rule, Stored};
 use crate::record::order::Ordered;
 use crate::record::{Field, Update};
 
@@ -67,7 +67,7 @@ impl Rule for Union {
     }
 
     /// `$setDifference` takes linear time. Unlike `$setUnion`, it walks its first list in order.
-    fn expression(&self, field: &Field, _: Option<RawBsonRef>, new: &Update) -> RawBson {
+    fn expression(&self, field: &Field, _: Option<RawBsonRef>, new: Operands) -> RawBson {
         let path = field.path.reference();
         let otherwise = match field.is_built_in() {
             true => {
@@ -77,7 +77,7 @@ impl Rule for Union {
             false => rawbson!({"$cond": [field.is_gap_expression(), [], [path.as_str()]]}),
         };
         let list = rawbson!({"$cond": [{"$isArray": path.as_str()}, path, otherwise]});
-        let added = rawbson!({"$setDifference": [literal(new.value.clone()), "$$list"]});
+        let added = rawbson!({"$setDifference": [new.value, "$$list"]});
         rawbson!({"$let": {"vars": {"list": list}, "in": {"$concatArrays": ["$$list", added]}}})
     }
 

@@ -1,0 +1,117 @@
+//! Changes of one shape share a statement, and each still gets its own value and its own outcome.
+
+use mongodb::bson::{Document, doc};
+use serde_json::{Value, json};
+
+use crate::merge_rules::{RULES, at, configured};
+use crate::support::{Scene, assert_mentions};
+
+/// One message, so that its records reach the store in one batch.
+fn batch(count: i32, fields: impl Fn(i32) -> Value) -> [Value; 1] {
+    let record = |number| {
+        let mut record = fields(number);
+        record["name"] = format!("{number:03}").into();
+        record
+    };
+    [(0..count).map(record).collect()]
+}
+
+pub async fn start_profiling(scene: &Scene) {
+    let command = doc! {"profile": 2};
+    scene.database.run_command(command).await.unwrap();
+}
+
+/// The update statements of this kind that the server has run, but for the worker's probes.
+pub async fn statements(scene: &Scene, is_multi: bool) -> u64 {
+    let multi = if is_multi { "$eq" } else { "$ne" };
+    let filter = doc! {
+        "op": "update", "command.multi": {multi: true}, "command.u.$unset": {"$exists": false},
+    };
+    let profile = scene.database.collection::<Document>("system.profile");
+    profile.count_documents(filter).await.unwrap()
+}
+
+#[tokio::test]
+async fn a_stamped_recrawl_takes_a_few_statements() {
+    let scene = Scene::new().await;
+    let crawl = |stamp| move |n: i32| json!({"abbs": format!("${n}"), "observed_at": stamp + n});
+    scene.ingest(batch(300, crawl(1))).await;
+    start_profiling(&scene).await;
+    scene.ingest(batch(300, crawl(1000))).await;
+
+    let expected = (0..300).map(|n| {
+        doc! {
+            "name": format!("{n:03}"), "abbs": [format!("${n}")], "source": [],
+            "abbs_observed_at": at(1000 + n),
+        }
+    });
+    assert_eq!(scene.documents().await, Vec::from_iter(expected));
+    assert_eq!(statements(&scene, true).await, 5);
+    assert_eq!(statements(&scene, false).await, 0);
+}
+
+#[tokio::test]
+async fn what_others_write_between_the_read_and_the_statement_is_merged() {
+    for removes_one in [false, true] {
+        let mut scene = configured(Scene::new().await, RULES);
+        let old = |_| json!({"abbs": "old", "observed_at": 1, "staff": 1});
+        scene.ingest(batch(8, old)).await;
+        let network = scene.proxy_mongo().await;
+        let worker = scene.worker().await;
+        network.hold(b"$indexOfArray");
+        let new = |n| json!({"abbs": "ours", "observed_at": 2, "staff": 10 + n, "source": "s"});
+        scene.publish(batch(8, new)).await;
+        network.is_holding().await;
+
+        let companies = scene.companies();
+        let newer = doc! {"abbs": ["theirs"], "abbs_observed_at": at(3), "source": ["t"]};
+        let changed = companies.update_one(doc! {"name": "001"}, doc! {"$set": newer});
+        changed.await.unwrap();
+        // A missing document goes unreported, and a value of another type fails the statement.
+        let filter = doc! {"name": "004"};
+        if removes_one {
+            companies.delete_one(filter).await.unwrap();
+        } else {
+            let text = doc! {"$set": {"staff": "3"}};
+            companies.update_one(filter, text).await.unwrap();
+        }
+        network.heal();
+        scene.drain([worker]).await;
+
+        let expected = (0..8).map(|n| {
+            let (abbs, stamp, source) = match n {
+                1 => ("theirs", 3, vec!["t", "s"]),
+                _ => ("ours", 2, vec!["s"]),
+            };
+            doc! {
+                "name": format!("{n:03}"), "abbs": [abbs], "source": source,
+                "abbs_observed_at": at(stamp), "staff": 10 + n,
+            }
+        });
+        assert_eq!(scene.documents().await, Vec::from_iter(expected));
+        assert_eq!(scene.rejects().await, []);
+    }
+}
+
+/// With the last document at fault, the others are written by a statement that reports only failure.
+#[tokio::test]
+async fn a_record_that_fails_the_statement_is_refused_alone_with_the_others_as_evidence() {
+    for odd in [0, 5, 9] {
+        let scene = Scene::new().await.with("record.keep", "place");
+        let scene = scene.with("worker.stuck_after", "100ms");
+        let index = doc! {"key": {"place": "2d"}, "name": "map"};
+        let command = doc! {"createIndexes": "companies", "indexes": [index]};
+        scene.database.run_command(command).await.unwrap();
+        scene.ingest(batch(10, |_| json!({}))).await;
+
+        let worker = scene.worker().await;
+        let moved = |n| json!({"place": [n, if n == odd { 500 } else { 5 }]});
+        scene.publish(batch(10, moved)).await;
+        worker.acks(1).await;
+        let why = &scene.rejects().await[0].1;
+        assert_mentions(why, &["refused", "13027", &format!("index {odd}")]);
+        let updated = worker.metric("records_total{outcome=\"updated\"}").await;
+        let placed = scene.companies().count_documents(doc! {"place.1": 5}).await;
+        assert_eq!((updated, placed.unwrap()), (9, 9));
+    }
+}
