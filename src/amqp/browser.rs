@@ -30,7 +30,7 @@ pub struct Browser {
     spool: Arc<Spool>,
     /// Marks each copy that this pass publishes, so that the pass can skip it. Position in the
     /// queue is not enough, because a message with a priority can overtake others.
-    pass_id: String,
+    replay_id: String,
     /// The queue's depth at the start. The pass stops there, so a replay ends even if its messages
     /// are rejected again.
     pub total: u32,
@@ -86,7 +86,7 @@ impl Browser {
             channel: connection.channel().await?,
             connection,
             spool,
-            pass_id: uuid::Uuid::new_v4().to_string(),
+            replay_id: uuid::Uuid::new_v4().to_string(),
             seen: 0,
             held: Vec::new(),
         })
@@ -99,7 +99,7 @@ impl Browser {
                 .take(PAGE.min(self.total.saturating_sub(self.seen)))
                 .await?;
             let is_end = page.is_empty();
-            page.retain(|letter| letter.pass_id.as_ref() != Some(&self.pass_id));
+            page.retain(|letter| letter.replay_id.as_ref() != Some(&self.replay_id));
             self.seen += page.len() as u32;
             if is_end || !page.is_empty() {
                 return Ok(page);
@@ -183,7 +183,7 @@ impl Browser {
             let (mut window, mut copies, mut bytes) = (Vec::new(), Vec::new(), 0);
             while let Some(letter) = letters.next_if(|_| bytes < WINDOW_BYTES) {
                 bytes += letter.message.size;
-                copies.push(letter.copy_for(queue, &self.pass_id, publisher).await?);
+                copies.push(letter.copy_for(queue, &self.replay_id, publisher).await?);
                 window.push(letter);
             }
             let waiting = |cause| tracing::warn!("waiting: {cause}");

@@ -21,8 +21,8 @@ const TIME: &str = "x-reject-time";
 /// As a property, a priority would let letters overtake each other in the dead queue.
 const PRIORITY: &str = "x-reject-priority";
 /// Marks the copies that one `dead` command has published.
-pub(super) const PASS_ID: &str = "x-replay-id";
-const OWN_HEADERS: [&str; 7] = [ID, REASON, DETAIL, TIME, PRIORITY, PASS_ID, ORIGIN];
+pub(super) const REPLAY_ID: &str = "x-replay-id";
+const OWN_HEADERS: [&str; 7] = [ID, REASON, DETAIL, TIME, PRIORITY, REPLAY_ID, ORIGIN];
 
 /// Never copied: these headers would route a copy elsewhere, or describe the previous queue.
 const UNSAFE_HEADERS: [&str; 4] = ["CC", "BCC", "x-delivery-count", "x-acquired-count"];
@@ -155,7 +155,7 @@ pub struct DeadLetter {
     pub message: Message,
     /// How often a quorum queue has requeued it, from `x-delivery-count`.
     pub(super) returns: i64,
-    pub(super) pass_id: Option<String>,
+    pub(super) replay_id: Option<String>,
     pub(super) receipt: Receipt,
 }
 
@@ -200,21 +200,24 @@ impl DeadLetter {
                 Some(AMQPValue::LongInt(count)) => (*count).into(),
                 _ => 0,
             },
-            pass_id: header(PASS_ID),
+            replay_id: header(REPLAY_ID),
             trace,
             message,
             receipt,
         })
     }
 
-    /// A copy to replay or to republish, marked with `pass_id` so that this pass can skip it.
+    /// A copy to replay or to republish, marked with `replay_id` so that this pass can skip it.
     pub(super) async fn copy_for(
         &self,
         queue: Queue,
-        pass_id: &str,
+        replay_id: &str,
         publisher: &Publisher,
     ) -> Result<Outgoing, Error> {
-        let (original, mark) = (self.message.load().await?, [(PASS_ID, text_value(pass_id))]);
+        let (original, mark) = (
+            self.message.load().await?,
+            [(REPLAY_ID, text_value(replay_id))],
+        );
         Ok(copy(original, queue, &mark, publisher.frame_max()))
     }
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::Content;
-use super::dead_letter::{PASS_ID, text_of};
+use super::dead_letter::{REPLAY_ID, text_of};
 use crate::input::Json;
 use crate::record::text;
 
@@ -38,7 +38,7 @@ impl Content {
 
     /// Whether this is a replay of a dead letter that had no `x-origin` header.
     fn has_lost_origin(&self) -> bool {
-        self.recorded_origin().is_none() && self.header(PASS_ID).is_some()
+        self.recorded_origin().is_none() && self.header(REPLAY_ID).is_some()
     }
 
     fn origin(&self, fact: &str) -> Option<AMQPValue> {

@@ -3,5 +3,5 @@
 mod reader;
 mod sender;
 
-pub use reader::{Choices, Faults, Message, Reader};
+pub use reader::{Choices, EncodedRecord, Faults, Reader};
 pub use sender::{Windows, publish};

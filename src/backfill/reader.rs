@@ -11,7 +11,6 @@ use crate::input::file::{self, Column, Role, Row, advice};
 use crate::input::{Decoder, Envelope, Json, Mapping, fields};
 use crate::record::{Record, Rejection, text};
 use crate::setting_types::FieldPaths;
-use crate::settings::Settings;
 
 /// How the user wants the files read.
 pub struct Choices {
@@ -25,7 +24,7 @@ pub struct Choices {
     pub encoding: Option<&'static Encoding>,
 }
 
-pub struct Message {
+pub struct EncodedRecord {
     pub record: Record,
     pub body: Vec<u8>,
     /// Whether `body` uses the stored field names, because the configured mapping cannot express
@@ -66,8 +65,8 @@ struct Seen {
 
 impl Reader {
     /// Fails only if `choices` are invalid, so the caller can report a usage error.
-    pub fn new(choices: Choices, settings: &Settings) -> anyhow::Result<Self> {
-        let rules = &settings.rules;
+    pub fn new(choices: Choices, mut worker: Decoder) -> anyhow::Result<Self> {
+        let rules = &worker.rules;
         let chosen = choices.fields.iter().map(|(field, _)| field.as_str());
         let chosen = chosen.unique().collect_vec();
         let with_paths = |field: &&str| {
@@ -78,7 +77,7 @@ impl Reader {
             )
         };
         let paths = FieldPaths(chosen.iter().map(with_paths).collect());
-        let mut mapping = (settings.mapping.clone()).with(&paths, rules, "the options")?;
+        let mut mapping = (worker.mapping.clone()).with(&paths, rules, "the options")?;
         let sources = choices.sources.iter();
         mapping.sources = sources.map(|site| text::clean(site).into()).collect();
         ensure!(
@@ -91,7 +90,6 @@ impl Reader {
         };
         let default_stamp = choices.observed_at.as_deref().map(stamp).transpose()?;
 
-        let mut worker = settings.decoder();
         let is_canonical = !worker.mapping.only_renames(rules);
         if is_canonical {
             worker.mapping = Mapping::identity(rules);
@@ -112,7 +110,7 @@ impl Reader {
         input: impl Read,
         faults: &mut Faults,
         remark: &dyn Fn(String),
-        sink: &mut dyn FnMut(Message) -> anyhow::Result<()>,
+        sink: &mut dyn FnMut(EncodedRecord) -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
         let options = file::Options {
             columns: &self.columns,
@@ -165,7 +163,7 @@ impl Reader {
         row: Row<serde_json::Value>,
         seen: &mut Seen,
         remark: &dyn Fn(String),
-    ) -> Result<Vec<Message>, Rejection> {
+    ) -> Result<Vec<EncodedRecord>, Rejection> {
         seen.rows += 1;
         let mut value = row.content?;
         file::unwrap_numbers(&mut value);
@@ -199,10 +197,10 @@ impl Reader {
     }
 
     /// Encodes the record, and fails if a worker would reject the body.
-    fn message(&self, record: Record) -> Result<Message, Rejection> {
+    fn message(&self, record: Record) -> Result<EncodedRecord, Rejection> {
         let body = self.worker.mapping.to_json(&record).to_string();
         (self.worker).decode(body.as_bytes(), Envelope::default(), |_| ())?;
-        Ok(Message {
+        Ok(EncodedRecord {
             record,
             body: body.into_bytes(),
             is_canonical: self.is_canonical,

@@ -8,7 +8,7 @@ use anyhow::Context;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
-use super::Message;
+use super::EncodedRecord;
 use crate::amqp::{self, Broker, Outgoing, Publisher, Queue, WINDOW_BYTES};
 
 /// The most messages that are sent before their confirms are awaited.
@@ -26,7 +26,7 @@ pub struct Windows {
 
 impl Windows {
     /// Blocks while the broker is behind.
-    pub fn push(&mut self, message: Message) -> anyhow::Result<()> {
+    pub fn push(&mut self, message: EncodedRecord) -> anyhow::Result<()> {
         self.bytes += message.body.len();
         (self.current).push(Outgoing::json(message.body, message.is_canonical));
         if self.current.len() == self.size || self.bytes >= WINDOW_BYTES {

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::lock::exclusively;
 use super::output::{self, Format, counted, printable};
-use crate::dedupe::{Backup, Dedupe, Progress, Report, Tally};
+use crate::dedupe::{Backup, Dedupe, Progress, Summary, Tally};
 use crate::record::text;
 use crate::settings::Settings;
 
@@ -93,7 +93,7 @@ fn section(tally: &Tally, noun: &str, what: &str) -> Vec<String> {
         .collect()
 }
 
-fn describe(report: &Report) -> String {
+fn describe(report: &Summary) -> String {
     let mut lines = vec![counted(report.documents, "document")];
     let surplus = format!(
         "sharing a key, with {}",

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::output::{self, Format};
 use super::{Usage, success_if};
 use crate::amqp::Queue;
-use crate::backfill::{self, Choices, Faults, Message, Reader, Windows};
+use crate::backfill::{self, Choices, EncodedRecord, Faults, Reader, Windows};
 use crate::input::{self, Mapping};
 use crate::record::{ABBS, NAME, SOURCE};
 use crate::settings::Settings;
@@ -36,7 +36,7 @@ pub struct Args {
     /// Where the records are in a JSON file, such as data.list; * is every value
     #[arg(long, value_name = "PATH", value_parser = NonEmpty::new())]
     root: Option<String>,
-    /// The sheet of a workbook [default: the first]
+    /// The sheet of a workbook [default: the first visible one]
     #[arg(long, value_name = "NAME")]
     sheet: Option<String>,
     /// Split the text of list fields at any of these characters
@@ -88,13 +88,13 @@ impl Args {
 }
 
 pub async fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
-    let reader = Reader::new(args.choices(), &settings).map_err(Usage)?;
+    let reader = Reader::new(args.choices(), settings.decoder()).map_err(Usage)?;
     if args.observed_at.is_some() && !settings.rules.reads_observed_at() {
         output::note("--observed-at does not apply, since no field has the rule newest");
     }
     if args.dry_run {
         let names = Mapping::identity(&settings.rules);
-        let mut print = |message: Message| output::line(names.to_json(&message.record));
+        let mut print = |message: EncodedRecord| output::line(names.to_json(&message.record));
         return Ok(exit_code(read_files(&args, &reader, &mut print)?));
     }
 
@@ -118,7 +118,7 @@ fn exit_code(faults: Faults) -> ExitCode {
 fn read_files(
     args: &Args,
     reader: &Reader,
-    sink: &mut dyn FnMut(Message) -> anyhow::Result<()>,
+    sink: &mut dyn FnMut(EncodedRecord) -> anyhow::Result<()>,
 ) -> anyhow::Result<Faults> {
     let mut faults = Faults::default();
     for path in &args.files {

@@ -26,7 +26,7 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Queues {
+struct InputStatus {
     queue: String,
     /// Messages that no consumer holds.
     queue_depth: u32,
@@ -90,7 +90,7 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
     Ok(success_if(errors.is_empty()))
 }
 
-fn describe(queues: &Queues) -> Vec<String> {
+fn describe(queues: &InputStatus) -> Vec<String> {
     let remark = if queues.is_declared {
         ""
     } else {
@@ -114,11 +114,11 @@ fn describe(queues: &Queues) -> Vec<String> {
     ]
 }
 
-async fn of_all(inputs: &[Input]) -> Result<Vec<Queues>, amqp::Error> {
+async fn of_all(inputs: &[Input]) -> Result<Vec<InputStatus>, amqp::Error> {
     futures_util::future::try_join_all(inputs.iter().map(of_input)).await
 }
 
-async fn of_input(Input { broker, .. }: &Input) -> Result<Queues, amqp::Error> {
+async fn of_input(Input { broker, .. }: &Input) -> Result<InputStatus, amqp::Error> {
     let connection = Connection::open(broker, "status").await?;
     let work = connection.inspect(Queue::Work).await?;
     let dead = connection.inspect(Queue::Dead).await?.unwrap_or_default();
@@ -129,7 +129,7 @@ async fn of_input(Input { broker, .. }: &Input) -> Result<Queues, amqp::Error> {
             .map(|managed| managed?.messages_unacknowledged),
         false => Ok(broker.has_management().then_some(0)),
     };
-    Ok(Queues {
+    Ok(InputStatus {
         queue: broker.queue_name(Queue::Work).to_string(),
         queue_depth: work.ready,
         unacked: unacked.clone().ok().flatten(),

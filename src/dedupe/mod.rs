@@ -18,7 +18,7 @@ use mongodb::bson::{Document, RawDocumentBuf, doc};
 use mongodb::options::{Collation, FindOptions, ReadConcern};
 
 pub use backup::Backup;
-pub use report::{Report, Tally};
+pub use report::{Summary, Tally};
 
 use crate::input::fields;
 use crate::mongo::{DefaultCollation, Error, MongoConfig, WRITE_DEADLINE};
@@ -53,7 +53,7 @@ impl Dedupe {
     }
 
     /// Reports what `apply` would do, without writing to the database.
-    pub async fn report(&self, progress: &mut impl Progress) -> anyhow::Result<Report> {
+    pub async fn report(&self, progress: &mut impl Progress) -> anyhow::Result<Summary> {
         let mut survey = self.survey(progress).await?;
         self.preview(&mut survey, progress).await?;
         Ok(survey.report)

@@ -8,7 +8,7 @@ use serde_json::Value;
 const SAMPLES: usize = 5;
 
 #[derive(Default, Serialize)]
-pub struct Report {
+pub struct Summary {
     pub documents: u64,
     pub duplicate_groups: Tally,
     /// Documents that merging the groups would remove.
@@ -42,7 +42,7 @@ impl Tally {
     }
 }
 
-impl Report {
+impl Summary {
     /// Whether `--apply` would change nothing.
     pub fn is_clean(&self) -> bool {
         let tallies = [

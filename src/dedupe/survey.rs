@@ -11,7 +11,7 @@ use serde_json::json;
 use super::merge::{dropped, merge};
 use super::sorter::{Entry, Sorter};
 use super::stored::{self, Reading};
-use super::{Dedupe, Progress, Report};
+use super::{Dedupe, Progress, Summary};
 use crate::record::{Key, NAME};
 use crate::store::to_json;
 
@@ -22,7 +22,7 @@ const BATCH_DOCUMENTS: usize = 500;
 const MAX_REPORTED_FIELDS: usize = 1000;
 
 pub struct Survey {
-    pub report: Report,
+    pub report: Summary,
     entries: Sorter,
 }
 
@@ -41,7 +41,7 @@ impl Dedupe {
         let projection = names.map(|name| (name.to_string(), 1.into())).collect();
         let mut documents = pin!(self.scan(doc! {}, Some(projection)).await?);
 
-        let (mut report, mut entries) = (Report::default(), Sorter::default());
+        let (mut report, mut entries) = (Summary::default(), Sorter::default());
         while let Some(document) = documents.try_next().await? {
             let (key, is_clean) = self.examine(&document, &mut report);
             entries.push(Entry {
@@ -68,7 +68,7 @@ impl Dedupe {
     }
 
     /// The document's key, which is empty if it is to be removed, and whether it can stay as it is.
-    fn examine(&self, document: &Document, report: &mut Report) -> (Key, bool) {
+    fn examine(&self, document: &Document, report: &mut Summary) -> (Key, bool) {
         let (rules, sample) = (self.rules(), || to_json(document.clone().into()));
         let key = match self.key_of(document) {
             Ok(Some(key)) => key,

@@ -20,7 +20,7 @@ use crate::record::{Record, Rejection};
 /// For the records in the scheduler. Decoding can multiply a message's size, and the prefetch
 /// alone would not bound that.
 const MAX_WEIGHT: usize = 16 << 20;
-/// A message up to this weight needs no share, so that held records cannot keep it out.
+/// A message up to this weight bypasses the budget, so that held records cannot block it.
 const LIGHT: usize = 8 << 10;
 /// A longer or a compressed body is decoded on another thread, to keep probes and heartbeats going.
 const MAX_INLINE_BYTES: usize = 8 << 10;

@@ -20,15 +20,15 @@ const BATCH_SIZE: usize = 200;
 /// left to try it. Dropping it withdraws the letter.
 pub type Confirmation = oneshot::Receiver<bool>;
 
-struct Job {
+struct Request {
     reject: Reject,
     reply: oneshot::Sender<bool>,
 }
 
 /// Unbounded, because the prefetch limits the messages under way, and the spool their bytes.
-pub struct DeadLetters(mpsc::UnboundedSender<Job>);
+pub struct DeadLetters(mpsc::UnboundedSender<Request>);
 
-pub struct Inbox(mpsc::UnboundedReceiver<Job>);
+pub struct Inbox(mpsc::UnboundedReceiver<Request>);
 
 impl DeadLetters {
     /// Nothing is published until the inbox is given to `run`.
@@ -40,7 +40,7 @@ impl DeadLetters {
     pub fn submit(&self, message: Message, rejection: Rejection) -> Confirmation {
         let (reply, confirmation) = oneshot::channel();
         let reject = Reject::new(message, rejection);
-        let _ = self.0.send(Job { reject, reply });
+        let _ = self.0.send(Request { reject, reply });
         confirmation
     }
 }
@@ -50,9 +50,9 @@ struct Task<'a> {
     condition: Condition,
     log: RejectLog,
     publisher: Option<Publisher>,
-    fresh: VecDeque<Job>,
+    fresh: VecDeque<Request>,
     /// Those that the broker did not take. They take turns, so that none can keep another waiting.
-    refused: VecDeque<Job>,
+    refused: VecDeque<Request>,
     failures: u32,
     next_retry: Instant,
 }
@@ -77,14 +77,14 @@ pub async fn run(
 
 impl Task<'_> {
     /// The first pass has no letters, and only declares the queue.
-    async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Job>) -> anyhow::Result<()> {
+    async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Request>) -> anyhow::Result<()> {
         let mut backoff = Backoff::new();
         loop {
             self.fresh
                 .extend(std::iter::from_fn(|| inbox.try_recv().ok()));
-            // Those of a lost channel will be delivered, and rejected, again.
-            self.fresh.retain(|job| !job.reply.is_closed());
-            self.refused.retain(|job| !job.reply.is_closed());
+            // The messages of a lost channel are delivered and rejected again.
+            self.fresh.retain(|request| !request.reply.is_closed());
+            self.refused.retain(|request| !request.reply.is_closed());
             match self.publish_some().await {
                 Ok(()) => backoff = Backoff::new(),
                 Err(error) => {
@@ -108,8 +108,8 @@ impl Task<'_> {
                 tokio::select! {
                     Some(()) = OptionFuture::from(flush_at.map(sleep_until)) => {}
                     () = stop.cancelled(), if flush_at.is_some() => {}
-                    job = inbox.recv() => match job {
-                        Some(job) => self.fresh.push_back(job),
+                    request = inbox.recv() => match request {
+                        Some(request) => self.fresh.push_back(request),
                         None => return Ok(()),
                     },
                     () = sleep_until(self.next_retry), if !self.refused.is_empty() => {}
@@ -127,7 +127,7 @@ impl Task<'_> {
         if self.pipeline.shared.wind_down.is_cancelled() {
             self.fresh
                 .drain(..)
-                .for_each(|job| _ = job.reply.send(false));
+                .for_each(|request| _ = request.reply.send(false));
         }
         let is_retry = !self.refused.is_empty() && self.next_retry <= Instant::now();
         let queue = if is_retry {
@@ -136,28 +136,28 @@ impl Task<'_> {
             &mut self.fresh
         };
         let mut bytes = 0;
-        let fitting = queue.iter().take(BATCH_SIZE).take_while(|job| {
-            bytes += job.reject.message.size;
+        let fitting = queue.iter().take(BATCH_SIZE).take_while(|request| {
+            bytes += request.reject.message.size;
             bytes <= WINDOW_BYTES
         });
         let (fitting, pipeline) = (fitting.count(), self.pipeline);
         let is_large = fitting == 0 && !queue.is_empty();
-        let jobs: Vec<_> = queue.drain(..fitting.max(is_large.into())).collect();
+        let requests: Vec<_> = queue.drain(..fitting.max(is_large.into())).collect();
         let _turn = OptionFuture::from(is_large.then(|| pipeline.shared.large_letter.lock())).await;
 
         let (mut letters, mut sent, mut all_taken) = (Vec::new(), Vec::new(), true);
-        for job in jobs {
-            match job.reject.to_letter(&publisher).await {
+        for request in requests {
+            match request.reject.to_letter(&publisher).await {
                 Ok((letter, trace)) => {
                     letters.push(letter);
-                    sent.push((job, trace));
+                    sent.push((request, trace));
                 }
-                Err(error) => all_taken &= self.settle(job, Err(error)),
+                Err(error) => all_taken &= self.settle(request, Err(error)),
             }
         }
         let results = (publisher.publish(&letters, |why| self.condition.fails(why))).await;
-        for ((job, trace), result) in sent.into_iter().zip(results) {
-            all_taken &= self.settle(job, result.map(|()| trace));
+        for ((request, trace), result) in sent.into_iter().zip(results) {
+            all_taken &= self.settle(request, result.map(|()| trace));
         }
         if all_taken {
             // After a failure the connection is opened anew, which declares a deleted queue again.
@@ -171,23 +171,26 @@ impl Task<'_> {
     }
 
     /// Returns whether the broker took the letter.
-    fn settle(&mut self, job: Job, result: Result<Trace, amqp::Error>) -> bool {
-        let Rejection { reason, detail } = &job.reject.rejection;
+    fn settle(&mut self, request: Request, result: Result<Trace, amqp::Error>) -> bool {
+        let Rejection { reason, detail } = &request.reject.rejection;
         let reason = reason.as_str();
         match result {
             Ok(trace) => {
                 self.log
-                    .add(&self.pipeline.input().name, &job.reject, &trace);
+                    .add(&self.pipeline.input().name, &request.reject, &trace);
                 self.pipeline.metrics.count_reject(reason);
-                let _ = job.reply.send(true);
+                let _ = request.reply.send(true);
                 true
             }
             Err(error) => {
-                let (bytes, detail) = (job.reject.message.body_length, text::excerpt(detail, 300));
+                let (bytes, detail) = (
+                    request.reject.message.body_length,
+                    text::excerpt(detail, 300),
+                );
                 (self.condition).fails(format!(
                     "{error}; holding a reject of {bytes} bytes ({reason}: {detail:?})"
                 ));
-                self.refused.push_back(job);
+                self.refused.push_back(request);
                 false
             }
         }

@@ -101,7 +101,7 @@ async fn start_up(
         backoff.wait().await;
     }
     condition.holds();
-    // Records need no lock, so they do not wait for this.
+    // Ingest needs no lock, so the locks collection is diagnosed after readiness.
     report(
         Locks::new(&store.mongo.config).diagnose().await,
         &mut logged,

@@ -1,4 +1,4 @@
-//! From deliveries to acks: each input's consumer tasks feed one scheduler, and its dead-letter task.
+//! From deliveries to acks: consumer tasks feed one scheduler, and each input's dead-letter task.
 
 mod admission;
 mod consumer;

@@ -278,7 +278,7 @@ impl<T> Future for Pending<T> {
     }
 }
 
-/// Gathers all that is ready, past the runtime's limit on work between two yields, to ack it at once.
+/// Gathers all that is ready for one ack, past the runtime's limit on work between two yields.
 fn with_all_ready<T>(
     first: anyhow::Result<(Ticket, T)>,
     others: &mut FuturesUnordered<Pending<T>>,

@@ -6,6 +6,7 @@ pub mod fields;
 pub mod file;
 mod json;
 mod mapping;
+mod path;
 mod time;
 mod tree;
 mod value;

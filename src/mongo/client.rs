@@ -23,8 +23,8 @@ const RETIRED_GRACE: Duration = Duration::from_secs(2);
 
 /// Runs commands against one database, each with a deadline.
 ///
-/// It connects at the first command and again after a failure. A command that fails or times out may
-/// still have been applied, and is not sent again.
+/// It connects at the first command and again after a failure. A command that fails or times out
+/// may still have been applied. Only `run` and `list` send one again, once, after a refused login.
 pub struct Mongo {
     pub config: MongoConfig,
     pool: Mutex<Pool>,

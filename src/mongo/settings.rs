@@ -15,7 +15,7 @@ use crate::setting_types;
 pub struct MongoSettings {
     /// A standard connection string.
     url: Option<SecretString>,
-    /// A file that holds it instead.
+    /// A file that holds `url`. Set only one of the two.
     #[serde(deserialize_with = "setting_types::optional")]
     url_file: Option<PathBuf>,
     /// By default the URL's, or else `companies`.

@@ -12,7 +12,7 @@ use mongodb::bson::raw::CString;
 use mongodb::bson::{DateTime, RawBson};
 use serde::Deserialize;
 
-use super::table::{self, MergeEntry, Row};
+use super::table::{self, MergeEntry, RuleSetting};
 use super::{ABBS, CREATED_AT, Corrections, Field, NAME, SOURCE, STAMP, UPDATED_AT, Update, text};
 use crate::setting_types::{self, FieldPaths};
 
@@ -22,7 +22,7 @@ pub struct RecordSettings {
     /// The fields of the unique key.
     #[serde(deserialize_with = "setting_types::list")]
     key: Vec<String>,
-    /// The older way to give `abbs` a rule.
+    /// The rule of `abbs`: `replace` or `union`. `record.merge.abbs` can say the same.
     abbs: Option<AbbsRule>,
     /// Fields that are stored as they come, with no rule of their own.
     #[serde(deserialize_with = "setting_types::list")]
@@ -106,7 +106,7 @@ impl RecordSettings {
                     row.rule == rule,
                     "record.abbs and record.merge.abbs contradict each other; remove record.abbs"
                 ),
-                None => rows.push((ABBS.into(), Row::of(rule))),
+                None => rows.push((ABBS.into(), RuleSetting::of(rule))),
             }
         }
         let timezone = self.timezone.map(timezone).transpose()?;

@@ -24,13 +24,13 @@ pub enum MergeEntry {
 }
 
 #[derive(Default)]
-pub struct Row {
+pub struct RuleSetting {
     pub rule: String,
     value_type: Option<String>,
     empty: Option<String>,
 }
 
-impl Row {
+impl RuleSetting {
     pub fn of(rule: &str) -> Self {
         Self {
             rule: rule.into(),
@@ -40,13 +40,15 @@ impl Row {
 }
 
 /// The rows by their dotted names.
-pub fn flatten(entries: IndexMap<String, MergeEntry>) -> anyhow::Result<Vec<(String, Row)>> {
+pub fn flatten(
+    entries: IndexMap<String, MergeEntry>,
+) -> anyhow::Result<Vec<(String, RuleSetting)>> {
     let mut rows = Vec::new();
     for (name, entry) in entries {
         match entry {
-            MergeEntry::Rule(rule) => rows.push((name, Row::of(&rule))),
+            MergeEntry::Rule(rule) => rows.push((name, RuleSetting::of(&rule))),
             MergeEntry::Table(table) if matches!(table.get("rule"), Some(MergeEntry::Rule(_))) => {
-                let mut row = Row::default();
+                let mut row = RuleSetting::default();
                 for (option, value) in table {
                     match (option.as_str(), value) {
                         ("rule", MergeEntry::Rule(rule)) => row.rule = rule,
@@ -71,16 +73,18 @@ pub fn flatten(entries: IndexMap<String, MergeEntry>) -> anyhow::Result<Vec<(Str
 
 /// `abbs` and `source` come first, and the fields of `record.keep` last.
 pub fn build(
-    mut rows: Vec<(String, Row)>,
+    mut rows: Vec<(String, RuleSetting)>,
     keep: &[String],
     zone: Option<&TimeZone>,
 ) -> anyhow::Result<Vec<Field>> {
     for (name, rule) in [(SOURCE, "union"), (ABBS, "newest")] {
         let place = rows.iter().position(|(theirs, _)| theirs == name);
-        let row = place.map_or((name.into(), Row::of(rule)), |place| rows.remove(place));
+        let row = place.map_or((name.into(), RuleSetting::of(rule)), |place| {
+            rows.remove(place)
+        });
         rows.insert(0, row);
     }
-    let checked = |(name, row): (String, Row)| {
+    let checked = |(name, row): (String, RuleSetting)| {
         field(&name, &row, zone).with_context(|| format!("record.merge.{name}"))
     };
     let mut table: Vec<_> = rows.into_iter().map(checked).try_collect()?;
@@ -96,7 +100,7 @@ pub fn build(
     Ok(table)
 }
 
-fn field(name: &str, row: &Row, zone: Option<&TimeZone>) -> anyhow::Result<Field> {
+fn field(name: &str, row: &RuleSetting, zone: Option<&TimeZone>) -> anyhow::Result<Field> {
     let names = || rule::ALL.iter().map(|rule| rule.name()).join(", ");
     let rule: &dyn Rule = *(rule::ALL.iter().find(|rule| rule.name() == row.rule))
         .with_context(|| format!("the rule must be one of {}, not {:?}", names(), row.rule))?;

@@ -56,7 +56,7 @@ impl Store {
             return Ok(());
         }
 
-        let has_index = self.inspect().await.map(|target| target.is_some());
+        let has_index = self.inspect().await.map(|info| info.is_some());
         let mut needed = vec!["find", "insert", "update", "listIndexes"];
         needed.extend(matches!(has_index, Ok(false)).then_some("createIndex"));
         let missing = self.missing_privileges(needed).await?;
@@ -95,7 +95,8 @@ impl Store {
         Ok(Finding::warn("unique index", detail, remedy))
     }
 
-    /// None with no login, since then either all is allowed or the first command fails.
+    /// The actions in `needed` that the user lacks. It is empty with no login, since then either
+    /// all is allowed or the first command fails.
     async fn missing_privileges(
         &self,
         mut needed: Vec<&'static str>,

@@ -2,7 +2,7 @@
 
 use super::{Class, Failure};
 use crate::mongo::{DUPLICATE_KEY, Error, ItemError, OBJECT_TOO_LARGE};
-use crate::record::rule::REFUSAL_MARK;
+use crate::record::rule::CONFLICT_MARK;
 
 const MAX_TIME_EXPIRED: i32 = 50;
 const CONVERSION_FAILURE: i32 = 241;
@@ -63,7 +63,7 @@ pub fn statement_failure(error: ItemError, key: &[String], is_alone: bool) -> Fa
         code => class_of(code),
     };
     let code = error.code;
-    let message = match error.message.split(REFUSAL_MARK).nth(1) {
+    let message = match error.message.split(CONFLICT_MARK).nth(1) {
         Some(reason) if code == CONVERSION_FAILURE => reason.into(),
         _ => error.message,
     };

@@ -21,7 +21,7 @@ pub struct Sent {
 pub struct Success<'a> {
     pub sent: Sent,
     pub keys: Vec<&'a Key>,
-    /// Each of them did.
+    /// Whether every one of the statements changed its document.
     pub is_each: bool,
 }
 

@@ -25,8 +25,8 @@ use crate::record::{Key, Rules};
 
 /// Reads and writes the company collection.
 ///
-/// It keeps nothing between calls and retries nothing. Every change is one atomic write that is right
-/// whatever other writers do meanwhile. It does not order the changes of separate calls.
+/// It keeps nothing between calls and retries nothing. Every change is one atomic write that is
+/// right whatever other writers do meanwhile. It does not order the changes of separate calls.
 pub struct Store {
     pub mongo: Mongo,
     pub rules: Rules,

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use mongodb::bson::{DateTime, rawbson, rawdoc};
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
-use crate::record::rule::{Operands, literal, refusal};
+use crate::record::rule::{Operands, conflict_error, literal};
 use crate::record::{CREATED_AT, FieldPath, Rules, UPDATED_AT, Update};
 
 /// The new values for one document, or for several that get the same kinds of update.
@@ -127,7 +127,7 @@ fn drop_unless_date(stamp: &FieldPath) -> RawDocumentBuf {
 fn require_object(parent: &str) -> RawDocumentBuf {
     let is_fit =
         rawbson!({"$in": [{"$type": format!("${parent}")}, ["object", "missing", "null"]]});
-    rawdoc! {"$replaceWith": {"$cond": [is_fit, "$$ROOT", refusal(parent, "an object")]}}
+    rawdoc! {"$replaceWith": {"$cond": [is_fit, "$$ROOT", conflict_error(parent, "an object")]}}
 }
 
 /// An upsert gives a new document its `_id` only after the pipeline has run.

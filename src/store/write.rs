@@ -19,7 +19,7 @@ use crate::record::Record;
 const MIN_UNREAD_BATCH: usize = 32;
 
 /// One try at a batch.
-struct Attempt<'a> {
+struct BatchWrite<'a> {
     store: &'a Store,
     info: &'a CollectionInfo,
     batch: &'a Batch,
@@ -38,7 +38,7 @@ impl Store {
             kind: Update,
             at: Instant::now(),
         };
-        let mut attempt = Attempt {
+        let mut write = BatchWrite {
             store: self,
             info,
             batch,
@@ -48,22 +48,22 @@ impl Store {
             successes: Vec::new(),
             races: 0,
         };
-        if let Err(error) = attempt.run().await {
-            let open = attempt.outcomes.iter().positions(Option::is_none);
-            attempt.fail(&open.collect_vec(), &error).await;
+        if let Err(error) = write.run().await {
+            let open = write.outcomes.iter().positions(Option::is_none);
+            write.fail(&open.collect_vec(), &error).await;
         }
         let mut report = Report {
-            outcomes: attempt.outcomes.into_iter().flatten().collect(),
+            outcomes: write.outcomes.into_iter().flatten().collect(),
             evidence: Vec::new(),
-            races: attempt.races,
+            races: write.races,
         };
-        self.add_evidence(&mut report, batch, &attempt.sent, &attempt.successes, info)
+        self.add_evidence(&mut report, batch, &write.sent, &write.successes, info)
             .await;
         report
     }
 }
 
-impl<'a> Attempt<'a> {
+impl<'a> BatchWrite<'a> {
     fn record(&self, place: usize) -> &'a Record {
         &self.batch.changes[place].record
     }

@@ -13,12 +13,12 @@ pub struct LogSettings {
     /// `off`, `error`, `warn`, `info`, `debug` or `trace`. `RUST_LOG` overrides it.
     level: String,
     /// `text` or `json`. By default, text on a terminal and JSON elsewhere.
-    format: Option<Format>,
+    format: Option<LogFormat>,
 }
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Format {
+enum LogFormat {
     Text,
     Json,
 }
@@ -49,8 +49,8 @@ impl LogSettings {
             .with_target(false)
             .log_internal_errors(false);
         let lines = match (self.format, terminal) {
-            (Some(Format::Text), _) | (None, true) => lines.with_ansi(terminal).boxed(),
-            (Some(Format::Json), _) | (None, false) => lines.json().flatten_event(true).boxed(),
+            (Some(LogFormat::Text), _) | (None, true) => lines.with_ansi(terminal).boxed(),
+            (Some(LogFormat::Json), _) | (None, false) => lines.json().flatten_event(true).boxed(),
         };
         let subscriber = tracing_subscriber::registry().with(lines);
         Ok(subscriber.with(filter).with(ours).try_init()?)

@@ -131,7 +131,7 @@ pub async fn exclusively<T>(
     .await?;
     let outcome = tokio::select! {
         outcome = job => outcome,
-        () = guard.lost() => bail!("the lock was lost; no data is, so run this again"),
+        () = guard.lost() => bail!("the lock was lost, but no data was; run this again"),
     };
     guard.release().await;
     outcome

@@ -24,7 +24,7 @@ use crate::telemetry::{Condition, Metrics};
 
 /// Up to so many writes start with whatever is ready, so a lone message never waits.
 const EAGER_WRITES: usize = 2;
-/// Further ones start only with a full batch for a far database. A near one they only slow down.
+/// Writes beyond the eager ones need a full batch and a distant database, or they cost speed.
 const MAX_WRITES: usize = 5;
 /// A write that takes longer no longer keeps an eager one from starting.
 const SLOW: Duration = Duration::from_secs(1);
@@ -35,8 +35,8 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 /// Where the scheduler's batches go: the store, or a script in tests.
 ///
 /// `write` tries each change once, applies those of one key in the order given, and returns an
-/// outcome for each. It must end in bounded time. It does not promise that a change that failed
-/// was not applied, nor that it will not be applied later.
+/// outcome for each. The call must return in bounded time. It does not promise that a change that
+/// failed was not applied, nor that it will not be applied later.
 pub trait Writer: Send + Sync + 'static {
     /// Whether the database checks values, so that it must see each one.
     fn may_refuse(&self) -> bool;
@@ -99,7 +99,7 @@ impl Scheduler {
 struct Driver<W> {
     writer: Arc<W>,
     queues: Queues,
-    /// By their numbers.
+    /// The writes in progress, by `Write::number`.
     under_way: HashMap<u64, Write>,
     tasks: JoinSet<(u64, Report)>,
     condition: Condition,

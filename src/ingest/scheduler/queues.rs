@@ -36,7 +36,7 @@ pub struct Queues {
 
 #[derive(Default)]
 struct KeyQueue {
-    /// Those that are not in a write.
+    /// The key's jobs that are not in a write.
     jobs: VecDeque<Job>,
     retry: Option<Box<Retry>>,
 }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use crate::record::Key;
 use crate::store::{Failure, Scope};
 
-/// For so long after a refusal, the same fault needs no second wait.
+/// How long after a refusal the same error code skips the wait of `worker.stuck_after`.
 const MEMORY: Duration = Duration::from_mins(10);
 const MAX_REMEMBERED_KEYS: usize = 10_000;
 /// Longer than the time between two retries.
@@ -21,7 +21,7 @@ const EVIDENCE_WANTED_FOR: Duration = Duration::from_secs(40);
 pub struct Suspicion {
     /// How many of them are left.
     pub records: usize,
-    /// The first one.
+    /// The failure that started the suspicion.
     pub failure: Arc<Failure>,
     /// The failures of one record in a statement of its own.
     pub repeats: u32,

@@ -44,7 +44,7 @@ pub fn read<'a>(
     let rows = Cells::new(input, delimiter, options.max_row_bytes);
     let rows = rows.map_ok(move |Row { line, content }| Row {
         line,
-        content: content.map(|texts| (cells(&texts), check_width(texts.len(), width))),
+        content: content.map(|texts| (cells(&texts), validate_width(texts.len(), width))),
     });
     table::objects(header, rows, options)
 }
@@ -70,7 +70,7 @@ fn cells(texts: &[String]) -> Vec<Cell> {
     (0..).zip(texts).filter_map(cell).collect()
 }
 
-fn check_width(count: usize, width: usize) -> Result<(), Rejection> {
+fn validate_width(count: usize, width: usize) -> Result<(), Rejection> {
     Err(Reason::Malformed.because(match count {
         1 if width > 1 => "the row has no delimiter, so it may be a note and not a company".into(),
         // Even a blank extra cell is an error: a stray delimiter may have shifted the others.

@@ -49,11 +49,11 @@ struct Found<'a> {
 }
 
 /// A row's cells, and whether they line up with the header, which matters only in a row of data.
-pub type CheckedRow = Row<(Vec<Cell>, Result<(), Rejection>)>;
+pub type ValidatedRow = Row<(Vec<Cell>, Result<(), Rejection>)>;
 
 pub fn objects<'a>(
     header: &Header,
-    rows: impl Iterator<Item = io::Result<CheckedRow>> + 'a,
+    rows: impl Iterator<Item = io::Result<ValidatedRow>> + 'a,
     options: &'a Options,
 ) -> anyhow::Result<Values<'a>> {
     let mut found = Vec::new();

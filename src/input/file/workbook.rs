@@ -79,7 +79,7 @@ fn without_panic(read: impl FnOnce() -> anyhow::Result<Sheet>) -> anyhow::Result
 }
 
 fn read_xlsx(bytes: &[u8], options: &Options) -> anyhow::Result<Sheet> {
-    check_archive(bytes)?;
+    validate_archive(bytes)?;
     let mut workbook = Xlsx::new(Cursor::new(bytes)).context(DAMAGED)?;
     let name = choose_sheet(workbook.sheets_metadata(), options)?;
     // Cell by cell, since a range would span all that lies between two far cells.
@@ -92,7 +92,7 @@ fn read_xlsx(bytes: &[u8], options: &Options) -> anyhow::Result<Sheet> {
 }
 
 /// Guards against zip bombs by inflating every entry, since an archive's stated sizes may be false.
-fn check_archive(bytes: &[u8]) -> anyhow::Result<()> {
+fn validate_archive(bytes: &[u8]) -> anyhow::Result<()> {
     let mut archive = ZipArchive::new(Cursor::new(bytes)).context(DAMAGED)?;
     let has = |name| archive.index_for_name(name).is_some();
     ensure!(

@@ -2,7 +2,7 @@ use std::cmp::Ordering;
 
 use mongodb::bson::{RawBson, RawBsonRef, rawbson};
 
-use super::{Conflict, Operands, Rule, Stored, literal, refusal};
+use super::{Conflict, Operands, Rule, Stored, conflict_error, literal};
 use crate::record::order::Ordered;
 use crate::record::{Field, Update, ValueType};
 
@@ -57,7 +57,7 @@ impl Rule for Extreme {
             let wins = rawbson!({"$eq": [{"$cmp": [value.clone(), stored]}, self.wins as i32]});
             rawbson!({"$cond": [wins, value.clone(), path.as_str()]})
         };
-        let mut otherwise = refusal(&field.path, wanted);
+        let mut otherwise = conflict_error(&field.path, wanted);
         if let (Some(read), Some(value_type)) = (read, &field.value_type)
             && !value_type.includes(read)
             && let Some(converted) = value_type.convert(read)

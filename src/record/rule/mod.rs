@@ -117,13 +117,13 @@ fn plain_set(new: &Update) -> Option<(&'static CStr, RawBson)> {
         .then(|| (cstr!("$set"), new.value.clone()))
 }
 
-/// Stands before and after the reason in the server's error for a `refusal`.
-pub const REFUSAL_MARK: &str = "|||";
+/// Stands before and after the reason in the server's error for a `conflict_error`.
+pub const CONFLICT_MARK: &str = "|||";
 
 /// Fails the update because of what is stored at `path`. Expressions cannot raise an error, so
 /// this converts the reason to a number, and the server quotes it.
-pub fn refusal(path: impl Display, wanted: &str) -> RawBson {
-    let before = format!("{REFUSAL_MARK}the stored `{path}` is of type ");
-    let after = format!(", and must be {wanted}{REFUSAL_MARK}");
+pub fn conflict_error(path: impl Display, wanted: &str) -> RawBson {
+    let before = format!("{CONFLICT_MARK}the stored `{path}` is of type ");
+    let after = format!(", and must be {wanted}{CONFLICT_MARK}");
     rawbson!({"$toInt": {"$concat": [before, {"$type": format!("${path}")}, after]}})
 }

@@ -72,7 +72,7 @@ impl Rule for Union {
         let otherwise = match field.is_built_in() {
             true => {
                 let is_missing = rawbson!({"$eq": [{"$type": path.as_str()}, "missing"]});
-                rawbson!({"$cond": [is_missing, [], super::refusal(&field.path, "a list")]})
+                rawbson!({"$cond": [is_missing, [], super::conflict_error(&field.path, "a list")]})
             }
             false => rawbson!({"$cond": [field.is_gap_expression(), [], [path.as_str()]]}),
         };
