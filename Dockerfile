@@ -3,11 +3,9 @@ ARG RUNTIME_IMAGE=debian:bookworm-slim
 
 FROM ${BUILD_IMAGE} AS build
 WORKDIR /build
-# Dependencies get a layer of their own, built around empty targets, which a source change reuses.
+# Dependencies get a layer of their own, built around an empty program, which a source change reuses.
 COPY Cargo.toml Cargo.lock ./
-RUN mkdir -p src benches \
-    && echo 'fn main() {}' | tee src/main.rs benches/soak.rs > benches/throughput.rs \
-    && cargo build --release --locked
+RUN mkdir src && echo 'fn main() {}' > src/main.rs && cargo build --release --locked
 COPY src src
 RUN touch src/main.rs && cargo build --release --locked
 
