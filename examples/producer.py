@@ -13,8 +13,12 @@ import pika  # type: ignore[import-untyped, import-not-found, unused-ignore]
 def publish(url: str, queue: str, body: str) -> None:
     answers: SimpleQueue[Any] = SimpleQueue()
     with pika.Connection(pika.URLParameters(url)) as connection:
+        try:
+            # An existing queue is used as it is: declaring it with other arguments would fail.
+            connection.channel().queue_declare(queue, passive=True)
+        except pika.exceptions.ChannelClosedByBroker:
+            connection.channel().queue_declare(queue, durable=True)
         channel = connection.channel()
-        channel.queue_declare(queue, durable=True)
         # A message that reaches no queue is returned first, and then confirmed all the same.
         channel.add_on_return_callback(lambda _channel, method, *_: answers.put(method))
         channel.confirm_delivery(lambda frame: answers.put(frame.method))

@@ -1,9 +1,9 @@
-//! Runs the commands of `docs/tutorial.md`.
+//! Runs the commands of `docs/tutorial.md`, and the example producer that it uses.
 
 use std::fmt::Write;
 use std::path::Path;
 
-use crate::support::{Process, Scene};
+use crate::support::{Process, Scene, amqp_url, shared_ports};
 
 const TUTORIAL: &str = include_str!("../../docs/tutorial.md");
 
@@ -56,4 +56,19 @@ async fn the_tutorial_works_and_shows_its_files_as_they_are() {
     );
     Process::spawn(bash).output().await.exits(0);
     assert_eq!(scene.documents().await.len(), 3);
+}
+
+#[tokio::test]
+async fn the_example_producer_makes_a_queue_or_uses_one_of_any_kind() {
+    let producer = concat!(env!("CARGO_MANIFEST_DIR"), "/examples/producer.py");
+    let url = format!("{}%2f", amqp_url(shared_ports()[0]));
+    for is_quorum in [false, true] {
+        let scene = Scene::new().await;
+        if is_quorum {
+            scene.declare_quorum(&scene.name, 1000).await;
+        }
+        let python = scene.command_of("python3", &[producer, &url, &scene.name, "{}"]);
+        Process::spawn(python).output().await.exits(0);
+        scene.reaches_depth(&scene.name, 1).await;
+    }
 }
