@@ -12,6 +12,7 @@ use lapin::{BasicProperties, ExchangeKind};
 use super::error::{ACCESS_REFUSED, NOT_FOUND, in_time};
 use super::{Broker, Connection, Error, Queue};
 use crate::finding::Finding;
+use crate::record::text::counted;
 
 impl Broker {
     pub async fn diagnose(&self) -> Vec<Finding> {
@@ -73,11 +74,15 @@ impl Connection {
             }
             findings.push(match state {
                 Some(state) if queue == Queue::Dead && state.ready > 0 => {
-                    let detail = format!("{name} holds {} dead letters", state.ready);
+                    let detail = format!(
+                        "{name} holds {}",
+                        counted(state.ready.into(), "dead letter")
+                    );
                     Finding::warn(check, detail, "see them with `company-worker dead list`")
                 }
                 Some(state) => {
-                    Finding::ok(check, format_args!("{name} holds {} messages", state.ready))
+                    let messages = counted(state.ready.into(), "message");
+                    Finding::ok(check, format_args!("{name} holds {messages}"))
                 }
                 None => {
                     let declare = self.declare(

@@ -8,11 +8,12 @@ use serde_json::json;
 
 use super::Usage;
 use super::lock::exclusively;
-use super::output::{self, Format, counted, printable};
+use super::output::{self, Format, printable};
 use crate::amqp::{self, DeadLetter, Disposal, Queue};
 use crate::ingest::Input;
 use crate::input::Decoder;
 use crate::record::text;
+use crate::record::text::counted;
 use crate::settings::Settings;
 
 const MAX_SUMMARY_ROWS: usize = 1000;

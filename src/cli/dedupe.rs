@@ -5,9 +5,10 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::lock::exclusively;
-use super::output::{self, Format, counted, printable};
+use super::output::{self, Format, printable};
 use crate::dedupe::{Backup, Dedupe, Progress, Summary, Tally};
 use crate::record::text;
+use crate::record::text::counted;
 use crate::settings::Settings;
 
 #[derive(clap::Args)]

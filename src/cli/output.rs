@@ -39,11 +39,6 @@ pub fn note(text: impl Display) {
     let _ = writeln!(io::stderr(), "{}", printable(&text.to_string()));
 }
 
-/// "1 group", "2 groups".
-pub fn counted(count: u64, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
-}
-
 /// Escapes control and bidirectional characters, so that untrusted text is safe on a terminal.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());

@@ -13,6 +13,7 @@ use super::{Usage, success_if};
 use crate::amqp::Queue;
 use crate::backfill::{self, Choices, EncodedRecord, Faults, Reader, Windows};
 use crate::input::{self, Mapping};
+use crate::record::text::counted;
 use crate::record::{ABBS, NAME, SOURCE};
 use crate::settings::Settings;
 
@@ -105,7 +106,11 @@ pub async fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
     let (queue, bad_rows) = (settings.broker.queue_name(Queue::Work), faults.bad_rows);
     format.report(
         json!({"published": published, "bad_rows": bad_rows, "bad_files": faults.bad_files}),
-        format_args!("published {published} records to {queue}; {bad_rows} bad rows"),
+        format_args!(
+            "published {} to {queue}; {}",
+            counted(published as u64, "record"),
+            counted(bad_rows, "bad row")
+        ),
     )?;
     Ok(exit_code(faults))
 }

@@ -22,6 +22,7 @@ pub use report::{Summary, Tally};
 
 use crate::input::fields;
 use crate::mongo::{DefaultCollation, Error, MongoConfig, WRITE_DEADLINE};
+use crate::record::text::counted;
 use crate::record::{Key, Rejection, Rules};
 use crate::store::{Obstacle, Store, to_json};
 
@@ -73,8 +74,9 @@ impl Dedupe {
             let keyless = survey.report.keyless.count;
             ensure!(
                 move_keyless || keyless == 0,
-                "{keyless} documents have no usable key; see them with `company-worker dedupe`, \
-                 then fix them or add --move-keyless"
+                "found {} with no usable key; see them with `company-worker dedupe`, then fix \
+                 them or add --move-keyless",
+                counted(keyless, "document")
             );
             if !survey.report.is_clean() {
                 self.fix(&mut survey, backup, progress).await?;

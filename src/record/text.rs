@@ -1,4 +1,4 @@
-//! The clean form of text.
+//! The clean form of text, and text for messages to users.
 
 use std::borrow::Cow;
 
@@ -7,6 +7,11 @@ use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
 pub fn is_padding(c: char) -> bool {
     c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}')
+}
+
+/// "1 group", "2 groups".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Trimmed and in NFC.

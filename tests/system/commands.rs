@@ -33,6 +33,12 @@ async fn publish_status_and_show_tell_the_story_of_the_example() {
     );
     scene.run(&["show", "nobody"]).await.exits(1);
     scene.run(&["show", "two", "words"]).await.exits(2);
+
+    let one = scene.file("one.jsonl", r#"{"name": "a"}"#);
+    let published = scene.run(&["publish", &one]).await.exits(0).stdout;
+    assert_mentions(&published, &["published 1 record to", "0 bad rows"]);
+    let checked = scene.run(&["check"]).await.stdout;
+    assert_mentions(&checked, &["holds 1 message\n", "holds 1 dead letter "]);
 }
 
 #[tokio::test]
