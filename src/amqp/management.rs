@@ -13,7 +13,7 @@ use url::Url;
 use super::settings::Access;
 use super::{Broker, Error, Queue, QueueInfo};
 
-/// Short, because every new subscription waits for this request.
+/// Short, because every new subscription waits for up to two such requests.
 const DEADLINE: Duration = Duration::from_secs(3);
 
 /// A queue as the management API reports it. Its counts are samples, by default up to 5 s old.
@@ -88,13 +88,20 @@ fn get(mut url: Url, access: &Access, queue: &str) -> anyhow::Result<ManagedQueu
         "https" => config.tls_config(TlsConfig::builder().root_certs(roots(access)).build()),
         _ => config,
     };
-    let request = config.build().new_agent().get(url.as_str());
-    let request = request.header(
-        "Authorization",
-        format!("Basic {}", BASE64_STANDARD.encode(login)),
-    );
-    let body = request.call()?.body_mut().read_to_vec()?;
-    serde_json::from_slice(&body).context("the answer is not that of RabbitMQ's HTTP API")
+    let agent = config.build().new_agent();
+    let login = format!("Basic {}", BASE64_STANDARD.encode(login));
+    let ask = |url: &Url| {
+        let request = agent.get(url.as_str()).header("Authorization", &login);
+        let body = request.call()?.body_mut().read_to_vec()?;
+        serde_json::from_slice(&body).context("the answer is not that of RabbitMQ's HTTP API")
+    };
+    let mut queue: ManagedQueue = ask(&url)?;
+    // A new queue has no sample yet. Without samples, newer brokers give its current policy.
+    if queue.effective_policy_definition.is_none() {
+        url.set_query(Some("disable_stats=true"));
+        queue.effective_policy_definition = ask(&url)?.effective_policy_definition;
+    }
+    Ok(queue)
 }
 
 /// The CAs to trust, which are the same as for AMQP: the system's, and `amqp.ca_file`.

@@ -113,6 +113,12 @@ async fn the_management_api_tells_of_policies_and_of_messages_that_are_held() {
         findings(&scene, "delivery limit").await.is_empty()
     })
     .await;
+    // A queue that was declared just now has its policy too, though the API has no sample of it.
+    let new = Scene::on_rabbit(rabbit.url()).await;
+    let new = new.with("amqp.management_url", &management);
+    new.declare(&new.name, &[("x-queue-type", text("quorum"))])
+        .await;
+    assert_eq!(findings(&new, "delivery limit").await, "");
 
     let network = scene.proxy_mongo().await;
     let worker = scene.worker().await;
