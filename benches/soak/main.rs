@@ -15,11 +15,13 @@ mod plan;
 mod support;
 
 use std::collections::{HashMap, HashSet};
+use std::ops::Range;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
 use futures_util::TryStreamExt;
+use itertools::Itertools;
 use lapin::options::BasicPublishOptions;
 use lapin::{BasicProperties, Connection};
 use mongodb::bson::{Bson, doc};
@@ -87,7 +89,7 @@ async fn main() -> ExitCode {
     let random = |part| fastrand::Rng::with_seed(seed * 4 + part);
     tokio::join!(
         async {
-            publish(&plan, &amqp_url, &queues).await;
+            publish(&plan, 0..messages, &amqp_url, &queues).await;
             faults.stop.cancel();
         },
         faults.of_workers(random(0), &mut workers, &scene),
@@ -97,15 +99,20 @@ async fn main() -> ExitCode {
     );
 
     // With the faults over, the workers must finish by themselves.
-    let mut quiet_since = Instant::now();
+    let (mut quiet_since, mut sent) = (Instant::now(), messages);
     let settled = timeout(Duration::from_mins(5), async {
         while quiet_since.elapsed() < Duration::from_secs(15) {
             sleep(Duration::from_secs(1)).await;
             let mut is_busy = backlog(&amqp_url, &queues).await.ok() != Some(0);
             for worker in &mut workers {
                 faults.tend(worker, &scene);
-                is_busy |= worker.get("/readyz").await.0 != 200
-                    || worker.metric("messages_in_flight").await > 0;
+                let (status, cause) = worker.get("/readyz").await;
+                is_busy |= status != 200 || worker.metric("messages_in_flight").await > 0;
+                // An unknown error is refused only after a later write by the same replica.
+                if cause.contains("worker.permanent_codes") {
+                    publish(&plan, sent..sent + WINDOW, &amqp_url, &queues).await;
+                    sent += WINDOW;
+                }
             }
             quiet_since = if is_busy { Instant::now() } else { quiet_since };
         }
@@ -123,13 +130,14 @@ async fn main() -> ExitCode {
         .client()
         .await
         .database(&scene.name);
-    let mut counts = count_stored(&plan, &scene).await;
+    let mut counts = count_stored(&plan, sent, &scene).await;
     counts.extend(count_dead(&plan, &scene, &queues).await);
     counts.push(("restarts by hand", faults.restarts_by_hand.get()));
     println!(
         "{messages} messages, seed {seed}, in {} s",
         began.elapsed().as_secs()
     );
+    println!("{} more were sent as evidence", sent - messages);
     println!("faults: {:?}", faults.counts.borrow());
     counts
         .iter()
@@ -152,8 +160,8 @@ async fn backlog(url: &str, queues: &[String; 2]) -> anyhow::Result<u32> {
 }
 
 /// Sends each window again until the broker has confirmed all of it.
-async fn publish(plan: &Plan, url: &str, queues: &[String; 2]) {
-    let send = async |numbers: std::ops::Range<usize>| {
+async fn publish(plan: &Plan, all: Range<usize>, url: &str, queues: &[String; 2]) {
+    let send = async |numbers: Range<usize>| {
         anyhow::ensure!(backlog(url, queues).await? < MAX_BACKLOG);
         let connection = Connection::connect(&format!("{url}%2f"), Default::default()).await?;
         let channel = connection.create_channel().await?;
@@ -180,8 +188,8 @@ async fn publish(plan: &Plan, url: &str, queues: &[String; 2]) {
         }
         Ok(())
     };
-    for start in (0..plan.messages).step_by(WINDOW) {
-        let numbers = start..plan.messages.min(start + WINDOW);
+    for start in all.clone().step_by(WINDOW) {
+        let numbers = start..all.end.min(start + WINDOW);
         while !matches!(
             timeout(Duration::from_secs(30), send(numbers.clone())).await,
             Ok(Ok(()))
@@ -194,13 +202,11 @@ async fn publish(plan: &Plan, url: &str, queues: &[String; 2]) {
     }
 }
 
-async fn count_stored(plan: &Plan, scene: &Scene) -> Vec<(&'static str, usize)> {
-    let mut expected = vec![Vec::new(); plan.names() + 100];
-    for number in (0..plan.messages).filter(|number| plan.kind(*number) == Kind::Good) {
-        expected[plan.name_of(number)].push(number);
-    }
-    let mut expected: HashMap<_, _> = (expected.into_iter().enumerate())
-        .filter(|(_, numbers)| !numbers.is_empty())
+async fn count_stored(plan: &Plan, sent: usize, scene: &Scene) -> Vec<(&'static str, usize)> {
+    let good = (0..sent).filter(|number| plan.kind(*number) == Kind::Good);
+    let by_name = good.into_group_map_by(|number| plan.name_of(*number));
+    let mut expected: HashMap<_, _> = by_name
+        .into_iter()
         .map(|(name, numbers)| (format!("公司 {name}"), (name, numbers)))
         .collect();
     let (mut lost, mut duplicates, mut wrong) = (0, 0, 0);

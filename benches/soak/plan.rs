@@ -40,23 +40,19 @@ pub enum Kind {
 }
 
 pub struct Plan {
+    /// Any further ones are good.
     pub messages: usize,
     pub seed: u64,
 }
 
 impl Plan {
-    pub fn names(&self) -> usize {
-        self.messages.div_ceil(MESSAGES_A_NAME)
-    }
-
     fn random(&self, number: usize) -> fastrand::Rng {
         fastrand::Rng::with_seed(self.seed << 40 ^ number as u64).fork()
     }
 
     pub fn kind(&self, number: usize) -> Kind {
         match self.random(number).u32(..20_000) {
-            // An unknown error needs later writes as its evidence.
-            _ if number + 5000 > self.messages => Kind::Good,
+            _ if number >= self.messages => Kind::Good,
             0..20 => Kind::Malformed,
             20..40 => Kind::Refused,
             40..44 => Kind::UnknownError,
