@@ -77,15 +77,15 @@ pub async fn replicas(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
 
 pub async fn distance(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
     let (recrawl, mut cases) = (Workload::recrawl(messages), Vec::new());
-    for (millis, prefetch) in [(0, None), (50, None), (50, Some(4000))] {
+    for (millis, batch_size) in [(0, None), (50, None), (50, Some(1500))] {
         let address = relay::start(rig.mongo_host.clone(), Duration::from_millis(millis)).await?;
         let mongo_url = Some(rig.mongo_url.replace(&rig.mongo_host, &address));
         let setup = Setup {
             mongo_url,
-            prefetch,
+            batch_size,
             ..Setup::default()
         };
-        let tuning = prefetch.map_or(String::new(), |count| format!(", prefetch {count}"));
+        let tuning = batch_size.map_or(String::new(), |size| format!(", batches of {size}"));
         cases.push((format!("{millis} ms round trip{tuning}"), &recrawl, setup));
     }
     compare(rig, rounds, "recrawl, through a relay to MongoDB", &cases).await

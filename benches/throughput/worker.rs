@@ -15,11 +15,14 @@ use crate::record::DETAIL_RULES;
 use crate::rig::{Rig, Run, cpu_micros};
 use crate::workload::Workload;
 
+const ACKED: &str = "messages_acked_total";
+
 pub struct Setup {
     pub binary: PathBuf,
     pub replicas: usize,
     pub mongo_url: Option<String>,
-    pub prefetch: Option<u16>,
+    /// In place of the default, with a prefetch of four batches.
+    pub batch_size: Option<usize>,
     /// With one, each replica runs in a container with a CPU quota.
     pub image: Option<&'static str>,
 }
@@ -30,7 +33,7 @@ impl Default for Setup {
             binary: env!("CARGO_BIN_EXE_company-worker").into(),
             replicas: 1,
             mongo_url: None,
-            prefetch: None,
+            batch_size: None,
             image: None,
         }
     }
@@ -59,8 +62,11 @@ impl Worker {
         let mut variables = settings
             .map(|(key, value)| (format!("COMPANY_WORKER__{key}"), value.into()))
             .to_vec();
-        let prefetch = setup.prefetch.map(|count| count.to_string());
-        variables.extend(prefetch.map(|count| ("COMPANY_WORKER__WORKER__PREFETCH".into(), count)));
+        if let Some(size) = setup.batch_size {
+            for (key, count) in [("BATCH_SIZE", size), ("PREFETCH", 4 * size)] {
+                variables.push((format!("COMPANY_WORKER__WORKER__{key}"), count.to_string()));
+            }
+        }
         let rules = DETAIL_RULES.iter().filter(|_| has_details);
         variables.extend(rules.map(|(key, rule)| {
             (
@@ -137,8 +143,8 @@ impl Worker {
     }
 }
 
-fn acked(workers: &mut [Worker]) -> Result<usize> {
-    (workers.iter_mut().map(|w| w.metric("messages_acked_total"))).sum()
+fn total(workers: &mut [Worker], metric: &str) -> Result<usize> {
+    workers.iter_mut().map(|worker| worker.metric(metric)).sum()
 }
 
 fn cpu(workers: &[Worker]) -> Result<f64> {
@@ -146,7 +152,7 @@ fn cpu(workers: &[Worker]) -> Result<f64> {
 }
 
 /// Empties a full queue, timed from before the processes start to their last ack. Containers are
-/// slow to start, so their time and their messages count from when the last of them is ready.
+/// slow to start, so they are timed from when all are ready, on what has not reached them by then.
 pub async fn run(rig: &Rig, workload: &Workload, setup: &Setup) -> Result<Run> {
     rig.fill_collection(&workload.before).await?;
     rig.fill_queue(&workload.bodies).await?;
@@ -159,19 +165,21 @@ pub async fn run(rig: &Rig, workload: &Workload, setup: &Setup) -> Result<Run> {
             worker.await_container().await?;
         }
     }
-    let (acked_before, cpu_before) = (acked(&mut workers)?, cpu(&workers)?);
-    let timed = messages - acked_before;
+    let held = total(&mut workers, "messages_in_flight")?;
+    let (acked_before, cpu_before) = (total(&mut workers, ACKED)?, cpu(&workers)?);
+    let unacked = messages - acked_before;
+    let timed = (unacked.checked_sub(held)).context("too few messages for these replicas")?;
     let work = async {
         if workers.is_empty() {
             workers = start().collect::<Result<_>>()?;
         }
         let (mut done, began) = (0, Instant::now());
-        while done < timed {
+        while done < unacked {
             // Asking costs the worker CPU, so it gets frequent only near the end.
-            let left = (began.elapsed()).mul_f64((timed - done) as f64 / done.max(1) as f64);
+            let left = (began.elapsed()).mul_f64((unacked - done) as f64 / done.max(1) as f64);
             let pause = (left / 3).clamp(Duration::from_millis(5), Duration::from_millis(100));
             tokio::time::sleep(pause).await;
-            done = acked(&mut workers)? - acked_before;
+            done = total(&mut workers, ACKED)? - acked_before;
         }
         Ok(())
     };
