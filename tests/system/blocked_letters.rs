@@ -106,6 +106,12 @@ async fn a_record_that_timed_out_for_lack_of_evidence_gets_it_from_newer_message
     })
     .await;
     scene.publish(crate::odd_records::good(0..50)).await;
-    worker.acks(51).await;
+    until("it has subscribed again", async || {
+        worker.acked().await >= 50
+    })
+    .await;
+    // Those may have been sent just before the redelivered record, and so be no evidence.
+    scene.publish(crate::odd_records::good(50..51)).await;
+    worker.acks(52).await;
     assert_eq!(scene.rejects().await.len(), 1);
 }
