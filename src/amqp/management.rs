@@ -97,9 +97,11 @@ fn get(mut url: Url, access: &Access, queue: &str) -> anyhow::Result<ManagedQueu
     };
     let mut queue: ManagedQueue = ask(&url)?;
     // A new queue has no sample yet. Without samples, newer brokers give its current policy.
+    // If that request fails, the policy stays unknown and the first answer still holds.
     if queue.effective_policy_definition.is_none() {
         url.set_query(Some("disable_stats=true"));
-        queue.effective_policy_definition = ask(&url)?.effective_policy_definition;
+        let current = ask(&url).ok();
+        queue.effective_policy_definition = current.and_then(|q| q.effective_policy_definition);
     }
     Ok(queue)
 }
