@@ -143,7 +143,7 @@ fn field(name: &str, row: &RuleSetting, zone: Option<&TimeZone>) -> anyhow::Resu
 
 /// No stored field may be another, or lie inside another. Each comes with what it is.
 pub fn ensure_disjoint(fields: &[(&str, String)]) -> anyhow::Result<()> {
-    for ((a, of_a), (b, of_b)) in fields.iter().tuple_combinations() {
+    for [(a, of_a), (b, of_b)] in fields.iter().array_combinations() {
         let is_in = |inner: &str, outer| {
             inner
                 .strip_prefix(outer)

@@ -26,7 +26,7 @@ pub fn plain(title: &str) -> String {
 /// The index of the likeliest header. Candidates rank by having the first wanted column, then by
 /// the number of wanted columns, then by width, and then by coming first.
 pub fn choose(candidates: &[Header], wanted: &[Column]) -> Option<usize> {
-    let rank = |header: &&Header| {
+    let rank = |header: &Header| {
         // Data rows hold numbers too, so a number is a title only if all rows above are narrower.
         let mut above = candidates.iter().filter(|other| other.line < header.line);
         let is_topmost = above.all(|other| other.width() < header.width());

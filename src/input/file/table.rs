@@ -3,7 +3,7 @@
 use std::io;
 
 use anyhow::{bail, ensure};
-use itertools::{Itertools, Position};
+use itertools::Itertools;
 use serde_json::{Map, Value};
 
 use super::header::{Header, plain};
@@ -112,7 +112,7 @@ fn without_total(
         Ok(Row {
             line,
             content: Ok(object),
-        }) if position == Position::Last && is_total(&object) => {
+        }) if position.is_last && !position.is_first && is_total(&object) => {
             let why = "the last row looks like a total; if it is a company, move it up";
             Ok(Row {
                 line,
