@@ -103,8 +103,11 @@ impl Scene {
         command
     }
 
+    /// `TEST_BINARY` names another build, to show that a new test fails on it.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        self.command_of(env!("CARGO_BIN_EXE_company-worker"), arguments)
+        let other = std::env::var("TEST_BINARY");
+        let ours = env!("CARGO_BIN_EXE_company-worker");
+        self.command_of(other.as_deref().unwrap_or(ours), arguments)
     }
 
     pub fn spawn(&self, arguments: &[&str]) -> Process {
