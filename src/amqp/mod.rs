@@ -1,33 +1,21 @@
 //! RabbitMQ. The only user of lapin.
 
-mod browser;
-mod check;
 mod connection;
-mod dead_letter;
+mod consuming;
+mod dead;
+mod diagnosis;
 mod error;
-mod management;
-mod message;
-mod origin;
 mod publisher;
-mod queue_info;
-mod sanitize;
-mod settings;
-mod spool;
-mod stream;
-mod subscription;
-mod sweep;
-mod topology;
-mod transport;
 
 pub use connection::Connection;
-pub use dead_letter::{DeadLetter, Reject};
+pub use connection::settings::{AmqpSettings, Broker};
+pub use connection::topology::Queue;
+pub use consuming::message::{Content, Message};
+pub use consuming::origin::Trace;
+pub use consuming::spool::Spool;
+pub use consuming::subscription::{Receipt, Subscription};
+pub use dead::letter::{DeadLetter, Reject};
+pub use dead::sweep::{Disposal, sweep};
+pub use diagnosis::queue_info::QueueInfo;
 pub use error::Error;
-pub use message::{Content, Message};
-pub use origin::Trace;
 pub use publisher::{Outgoing, Publisher, WINDOW_BYTES};
-pub use queue_info::QueueInfo;
-pub use settings::{AmqpSettings, Broker};
-pub use spool::Spool;
-pub use subscription::{Receipt, Subscription};
-pub use sweep::{Disposal, sweep};
-pub use topology::Queue;

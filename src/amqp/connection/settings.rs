@@ -9,8 +9,8 @@ use lapin::types::ShortString;
 use lapin::uri::{AMQPScheme, AMQPUri};
 use secrecy::{ExposeSecret, SecretString};
 use serde::Deserialize;
+use url::Url;
 
-use super::management;
 use crate::finding::Finding;
 use crate::setting_types;
 
@@ -65,26 +65,26 @@ pub struct AmqpSettings {
 pub struct Broker {
     settings: Arc<AmqpSettings>,
     /// The values read at start. New connections use `current_access`.
-    pub(super) access: Access,
-    pub(super) queue: ShortString,
-    pub(super) dead_queue: ShortString,
-    pub(super) quorum: bool,
+    pub(in crate::amqp) access: Access,
+    pub(in crate::amqp) queue: ShortString,
+    pub(in crate::amqp) dead_queue: ShortString,
+    pub(in crate::amqp) quorum: bool,
     /// An exchange and the routing keys.
-    pub(super) binding: Option<(ShortString, Vec<ShortString>)>,
+    pub(in crate::amqp) binding: Option<(ShortString, Vec<ShortString>)>,
 }
 
 /// The URLs and certificates. They can come from files that are replaced while the process runs.
 #[derive(Clone)]
-pub(super) struct Access {
+pub(in crate::amqp) struct Access {
     pub nodes: Vec<AMQPUri>,
     pub tls: OwnedTLSConfig,
-    pub management: Option<url::Url>,
+    pub management: Option<Url>,
 }
 
 impl Broker {
     /// Rereads the files, to pick up rotated secrets. If any is missing, invalid or a pipe, returns
     /// the values read at start.
-    pub(super) fn current_access(&self) -> Access {
+    pub(in crate::amqp) fn current_access(&self) -> Access {
         let AmqpSettings {
             url_file,
             management_url_file,
@@ -203,7 +203,7 @@ impl AmqpSettings {
             self.management_url_file.as_ref(),
         );
         let management = setting_types::secret("amqp.management_url", inline, file)?;
-        let management = management.map(|url| management::parse_url(url.expose_secret()));
+        let management = management.map(|url| parse_management_url(url.expose_secret()));
         Ok(Access {
             nodes,
             tls,
@@ -273,6 +273,15 @@ fn parse_url(url: &str) -> anyhow::Result<AMQPUri> {
     uri.query.frame_max = None;
     uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
     Ok(uri)
+}
+
+fn parse_management_url(text: &str) -> anyhow::Result<Url> {
+    let hint = "amqp.management_url must be like http://host:15672, with any user and password percent-encoded";
+    let url = Url::parse(text).ok().context(hint)?;
+    // A bare / or ? in a password would turn its start into the host, and so into the logs.
+    let is_plain = !url.path().contains('@') && url.query().or(url.fragment()).is_none();
+    ensure!(["http", "https"].contains(&url.scheme()) && is_plain, hint);
+    Ok(url)
 }
 
 #[cfg(test)]

@@ -4,13 +4,15 @@ use lapin::types::{AMQPValue, FieldTable, ShortString};
 use serde::Serialize;
 use serde_json::json;
 
-use super::Content;
-use super::dead_letter::{REPLAY_ID, text_of};
+use super::message::{size_of_value, text_of};
+use crate::amqp::Content;
 use crate::input::Json;
 use crate::record::text;
 
 /// The header that records the values named below, as they were at the first delivery.
-pub(super) const ORIGIN: &str = "x-origin";
+pub(in crate::amqp) const ORIGIN: &str = "x-origin";
+/// Marks the copies that one `dead` command has published.
+pub(in crate::amqp) const REPLAY_ID: &str = "x-replay-id";
 const EXCHANGE: &str = "exchange";
 const ROUTING_KEY: &str = "routing_key";
 const TIMESTAMP: &str = "timestamp";
@@ -55,13 +57,13 @@ impl Content {
     }
 
     /// The value of the header `ORIGIN` for this delivery's dead letter.
-    pub(super) fn origin_table(&self) -> AMQPValue {
+    pub(in crate::amqp) fn origin_table(&self) -> AMQPValue {
         let mut table = FieldTable::default();
         for fact in [EXCHANGE, ROUTING_KEY, TIMESTAMP]
             .into_iter()
             .chain(BROKER_HEADERS)
         {
-            let is_small = |value: &AMQPValue| super::message::size_of_value(value) <= 255;
+            let is_small = |value: &AMQPValue| size_of_value(value) <= 255;
             if let Some(value) = self.origin(fact).filter(is_small) {
                 table.insert(fact.into(), value);
             }

@@ -9,8 +9,8 @@ use lapin::options::{
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, ExchangeKind};
 
-use super::error::{ACCESS_REFUSED, NOT_FOUND, in_time};
-use super::{Broker, Connection, Error, Queue};
+use crate::amqp::error::{ACCESS_REFUSED, NOT_FOUND, in_time};
+use crate::amqp::{Broker, Connection, Error, Queue};
 use crate::finding::Finding;
 use crate::record::text::counted;
 
@@ -163,7 +163,7 @@ impl Connection {
         in_time(consume).await.map(drop)
     }
 
-    pub(super) async fn publishing_hindrance(&self) -> Option<Error> {
+    pub(in crate::amqp) async fn publishing_hindrance(&self) -> Option<Error> {
         // Uses a separate connection, because an alarm blocks any connection that publishes.
         let attempt = async {
             Self::open(&self.broker, "check")

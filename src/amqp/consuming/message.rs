@@ -12,11 +12,11 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Instant, sleep};
 
 use super::spool::Extent;
-use super::{Error, Spool};
+use crate::amqp::{Error, Spool};
 use crate::input::Labels;
 
 /// Marks a message from `publish` that uses the stored field names, so no mapping applies to it.
-pub(super) const CANONICAL: &str = "x-canonical-fields";
+pub(in crate::amqp) const CANONICAL: &str = "x-canonical-fields";
 /// A message up to this size always stays in memory; the prefetch bounds their total.
 const SMALL_BYTES: usize = 4 << 10;
 /// How long to wait for room in the spool. The socket is not read during the wait, so it must end
@@ -46,13 +46,13 @@ enum Place {
 #[derive(Default)]
 pub struct Content {
     pub body: Vec<u8>,
-    pub(super) properties: BasicProperties,
-    pub(super) route: Route,
+    pub(in crate::amqp) properties: BasicProperties,
+    pub(in crate::amqp) route: Route,
 }
 
 /// How this delivery was published.
 #[derive(Clone, Default)]
-pub(super) struct Route {
+pub(in crate::amqp) struct Route {
     pub exchange: ShortString,
     pub routing_key: ShortString,
 }
@@ -70,7 +70,7 @@ impl Content {
         self.header(CANONICAL).is_some()
     }
 
-    pub(super) fn header(&self, name: &str) -> Option<&AMQPValue> {
+    pub(in crate::amqp) fn header(&self, name: &str) -> Option<&AMQPValue> {
         self.properties.headers().as_ref()?.inner().get(name)
     }
 
@@ -85,7 +85,7 @@ fn size_of_field((name, value): (&ShortString, &AMQPValue)) -> usize {
     100 + name.as_str().len() + size_of_value(value)
 }
 
-pub(super) fn size_of_value(value: &AMQPValue) -> usize {
+pub(in crate::amqp) fn size_of_value(value: &AMQPValue) -> usize {
     match value {
         AMQPValue::LongString(text) => text.as_bytes().len(),
         AMQPValue::ByteArray(bytes) => bytes.as_slice().len(),
@@ -95,8 +95,12 @@ pub(super) fn size_of_value(value: &AMQPValue) -> usize {
     }
 }
 
+pub(in crate::amqp) fn text_of(value: &AMQPValue) -> Option<String> {
+    Some(value.as_long_string()?.to_string())
+}
+
 /// The properties in wire format.
-pub(super) fn encode(properties: &BasicProperties) -> io::Result<Vec<u8>> {
+pub(in crate::amqp) fn encode(properties: &BasicProperties) -> io::Result<Vec<u8>> {
     let written = gen_properties(properties)(Vec::new().into());
     Ok(written.map_err(io::Error::other)?.write)
 }
@@ -104,7 +108,7 @@ pub(super) fn encode(properties: &BasicProperties) -> io::Result<Vec<u8>> {
 impl Message {
     /// Stores the content in memory or on disk. If neither has room, retries for `WAIT_FOR_ROOM`,
     /// since each ack frees some.
-    pub(super) async fn keep(
+    pub(in crate::amqp) async fn keep(
         content: Content,
         redelivered: bool,
         spool: &Arc<Spool>,

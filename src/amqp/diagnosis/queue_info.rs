@@ -3,8 +3,8 @@
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
 
-use super::error::PRECONDITION_FAILED;
-use super::{Connection, Error, Queue};
+use crate::amqp::error::PRECONDITION_FAILED;
+use crate::amqp::{Connection, Error, Queue};
 use crate::finding::Finding;
 
 /// A delivery limit this high is never reached by crashes and outages.

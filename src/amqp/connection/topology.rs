@@ -3,8 +3,8 @@
 use lapin::options::{QueueBindOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
-use super::error::{NOT_FOUND, PRECONDITION_FAILED, in_time};
-use super::{Broker, Connection, Error};
+use crate::amqp::error::{NOT_FOUND, PRECONDITION_FAILED, in_time};
+use crate::amqp::{Broker, Connection, Error};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Queue {
@@ -74,7 +74,7 @@ impl Connection {
     }
 
     /// The arguments with which we declare a missing queue.
-    pub(super) fn arguments(&self, queue: Queue) -> FieldTable {
+    pub(in crate::amqp) fn arguments(&self, queue: Queue) -> FieldTable {
         let mut arguments = FieldTable::default();
         if queue == Queue::Dead || self.broker.quorum {
             arguments.insert(
@@ -88,7 +88,7 @@ impl Connection {
     }
 
     /// Whether an existing queue has the arguments that we would give it.
-    pub(super) async fn is_ours(&self, queue: Queue) -> bool {
+    pub(in crate::amqp) async fn is_ours(&self, queue: Queue) -> bool {
         let options = QueueDeclareOptions::durable();
         self.declare(queue, options, self.arguments(queue))
             .await
@@ -96,7 +96,7 @@ impl Connection {
     }
 
     /// Uses a new channel, because a refused declare closes its channel.
-    pub(super) async fn declare(
+    pub(in crate::amqp) async fn declare(
         &self,
         queue: Queue,
         options: QueueDeclareOptions,

@@ -13,10 +13,10 @@ use lapin::message::Delivery;
 use lapin::options::{BasicCancelOptions, BasicNackOptions};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::dead_letter::DeadLetter;
-use super::error::{DEADLINE, in_time};
-use super::subscription::{ack_all, consume};
-use super::{Connection, Error, Publisher, Queue, Spool, WINDOW_BYTES};
+use super::letter::DeadLetter;
+use crate::amqp::consuming::subscription::{ack_all, consume};
+use crate::amqp::error::{DEADLINE, in_time};
+use crate::amqp::{Connection, Error, Publisher, Queue, Spool, WINDOW_BYTES};
 
 const PAGE: u32 = 200;
 /// RabbitMQ 3.10 reorders messages if one nack requeues more than this many.

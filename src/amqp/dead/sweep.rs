@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::browser::Browser;
-use super::{Broker, Connection, DeadLetter, Publisher, Queue, Spool};
+use crate::amqp::{Broker, Connection, DeadLetter, Publisher, Queue, Spool};
 
 /// What happens to the selected dead letters.
 #[derive(Clone, Copy, PartialEq)]

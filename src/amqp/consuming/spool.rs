@@ -52,13 +52,13 @@ impl Spool {
     }
 
     /// A message that is larger than the whole memory budget takes all of it.
-    pub(super) fn reserve_memory(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+    pub(in crate::amqp) fn reserve_memory(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
         let permits = bytes.min(MEMORY_BYTES) as u32;
         self.memory.clone().try_acquire_many_owned(permits).ok()
     }
 
     /// Does blocking I/O, so call it off the async threads.
-    pub(super) fn write(self: &Arc<Self>, bytes: &[u8]) -> io::Result<Extent> {
+    pub(in crate::amqp) fn write(self: &Arc<Self>, bytes: &[u8]) -> io::Result<Extent> {
         let extent = self.allocate(bytes.len())?;
         for (chunk, block) in bytes.chunks(BLOCK_BYTES).zip(&extent.blocks) {
             extent

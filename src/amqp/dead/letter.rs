@@ -8,10 +8,10 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 use uuid::Uuid;
 
-use super::message::encode;
-use super::origin::ORIGIN;
-use super::publisher::PERSISTENT;
-use super::{Content, Error, Message, Outgoing, Publisher, Queue, Receipt, Trace};
+use crate::amqp::consuming::message::{encode, text_of};
+use crate::amqp::consuming::origin::{ORIGIN, REPLAY_ID};
+use crate::amqp::publisher::PERSISTENT;
+use crate::amqp::{Content, Error, Message, Outgoing, Publisher, Queue, Receipt, Trace};
 use crate::record::{Rejection, text};
 
 const ID: &str = "x-reject-id";
@@ -20,8 +20,6 @@ const DETAIL: &str = "x-reject-detail";
 const TIME: &str = "x-reject-time";
 /// As a property, a priority would let letters overtake each other in the dead queue.
 const PRIORITY: &str = "x-reject-priority";
-/// Marks the copies that one `dead` command has published.
-pub(super) const REPLAY_ID: &str = "x-replay-id";
 const OWN_HEADERS: [&str; 7] = [ID, REASON, DETAIL, TIME, PRIORITY, REPLAY_ID, ORIGIN];
 
 /// Never copied: these headers would route a copy elsewhere, or describe the previous queue.
@@ -161,10 +159,6 @@ pub struct DeadLetter {
 
 fn text_value(text: &str) -> AMQPValue {
     AMQPValue::LongString(text.into())
-}
-
-pub(super) fn text_of(value: &AMQPValue) -> Option<String> {
-    Some(value.as_long_string()?.to_string())
 }
 
 impl DeadLetter {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use base64::prelude::*;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
@@ -10,8 +10,8 @@ use serde_json::Value;
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem};
 use url::Url;
 
-use super::settings::Access;
-use super::{Broker, Error, Queue, QueueInfo};
+use crate::amqp::connection::settings::Access;
+use crate::amqp::{Broker, Error, Queue, QueueInfo};
 
 /// Short, because every new subscription waits for up to two such requests.
 const DEADLINE: Duration = Duration::from_secs(3);
@@ -39,15 +39,6 @@ impl ManagedQueue {
         info.limit_policy = policy.map(|policy| policy["delivery-limit"].as_i64());
         info
     }
-}
-
-pub(super) fn parse_url(text: &str) -> anyhow::Result<Url> {
-    let hint = "amqp.management_url must be like http://host:15672, with any user and password percent-encoded";
-    let url = Url::parse(text).ok().context(hint)?;
-    // A bare / or ? in a password would turn its start into the host, and so into the logs.
-    let is_plain = !url.path().contains('@') && url.query().or(url.fragment()).is_none();
-    ensure!(["http", "https"].contains(&url.scheme()) && is_plain, hint);
-    Ok(url)
 }
 
 impl Broker {

@@ -1,4 +1,10 @@
-//! Connects to a node of the broker.
+//! Connects to a node of the broker, and declares an input's queues.
+
+mod sanitize;
+pub mod settings;
+mod stream;
+pub mod topology;
+mod transport;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,9 +14,9 @@ use futures_util::stream::FuturesUnordered;
 use lapin::Channel;
 use lapin::uri::AMQPUri;
 
-use super::error::{ACCESS_REFUSED, NOT_ALLOWED, in_time};
-use super::stream::Inflow;
-use super::{Broker, Error, transport};
+use self::stream::Inflow;
+use crate::amqp::error::{ACCESS_REFUSED, NOT_ALLOWED, in_time};
+use crate::amqp::{Broker, Error};
 
 /// The delay between attempts on successive nodes, so that an unresponsive node costs little time.
 const STAGGER: Duration = Duration::from_millis(300);

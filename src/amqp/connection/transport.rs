@@ -15,8 +15,8 @@ use lapin::tcp::{AMQPUriTcpExt, AsyncTcpStream, OwnedTLSConfig};
 use lapin::uri::AMQPUri;
 use lapin::{Connection, ConnectionProperties};
 
-use super::error::DEADLINE;
 use super::stream::{FrameStream, Inflow};
+use crate::amqp::error::DEADLINE;
 
 pub async fn connect(
     node: AMQPUri,
