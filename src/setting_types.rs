@@ -59,9 +59,27 @@ pub fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Erro
 
 /// A TOML array, or comma-separated text.
 pub fn list<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
-    let joined = joined::<D, String>(input)?.unwrap_or_default();
+    Ok(split(&joined::<D, String>(input)?.unwrap_or_default()))
+}
+
+/// Like `list`, for entries that can hold a comma. In the environment, such a list is a JSON array.
+pub fn texts<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<String>, D::Error> {
+    Ok(match TextOrList::deserialize(input)? {
+        TextOrList::List(entries) => entries,
+        TextOrList::Text(text) => serde_json::from_str(&text).unwrap_or_else(|_| split(&text)),
+    })
+}
+
+fn split(joined: &str) -> Vec<String> {
     let entries = joined.split(',').map(str::trim).filter(|e| !e.is_empty());
-    Ok(entries.map(str::to_owned).collect())
+    entries.map(str::to_owned).collect()
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected text or a list of text")]
+enum TextOrList {
+    Text(String),
+    List(Vec<String>),
 }
 
 /// For each field, by its dotted name, the paths at which it is looked for.
@@ -121,14 +139,8 @@ pub fn integers<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<i32>, D::Erro
 
 /// Text, or a TOML array joined by commas.
 pub fn joined<'de, D: Deserializer<'de>, T: From<String>>(input: D) -> Result<Option<T>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "expected text or a list of text")]
-    enum Form {
-        Text(String),
-        List(Vec<String>),
-    }
-    Ok(Some(match Form::deserialize(input)? {
-        Form::Text(text) => text.into(),
-        Form::List(entries) => entries.join(",").into(),
+    Ok(Some(match TextOrList::deserialize(input)? {
+        TextOrList::Text(text) => text.into(),
+        TextOrList::List(entries) => entries.join(",").into(),
     }))
 }

@@ -1,14 +1,18 @@
 //! Reads `record.corrections_file`.
 
 use std::fs::File;
+use std::io;
 use std::path::Path;
 
-use anyhow::{anyhow, ensure};
+use anyhow::{Context, anyhow, ensure};
+use itertools::Itertools;
+use serde_json::Value;
 
 use super::file::{self, Column, Options, Row};
 use crate::record::{Correction, Corrections, Rules};
 
 const MAX_ROW_BYTES: usize = 64 << 10;
+const MAX_LINES_NAMED: usize = 20;
 
 /// Any row that cannot be read is an error, since leaving it out would let a wrong name back in.
 pub fn read(path: &Path, rules: &Rules) -> anyhow::Result<Corrections> {
@@ -27,21 +31,43 @@ pub fn read(path: &Path, rules: &Rules) -> anyhow::Result<Corrections> {
         metadata.len() > 0 || !metadata.is_file(),
         "the file is empty; it needs at least the header field,from,to"
     );
-    let mut rows = Vec::new();
-    for row in file::objects(input, &options)? {
-        let Row { line, content } = row?;
-        let object = content.map_err(|bad| anyhow!("line {line}: {}", bad.detail))?;
-        let cell = |name: &str| match &object[name] {
-            serde_json::Value::Null => Ok(String::new()),
-            value => (value.as_str().map(str::to_owned))
-                .ok_or_else(|| anyhow!("line {line}: `{name}` must be text")),
-        };
-        rows.push(Correction {
-            line,
-            field: cell("field")?,
-            from: cell("from")?,
-            to: cell("to")?,
-        });
+    let corrections = Corrections::new(file::objects(input, &options)?.map(correction), rules)?;
+    if let Some(doubt) = short_rows(&corrections) {
+        tracing::warn!(file = %path.display(), "{doubt}");
     }
-    Corrections::new(rows, rules)
+    Ok(corrections)
+}
+
+/// Names the rows that lack their third cell, if any do. Each may be an unfinished rename.
+pub fn short_rows(corrections: &Corrections) -> Option<String> {
+    let lines = Some(corrections.short_rows()).filter(|lines| !lines.is_empty())?;
+    let mut named = (lines.iter().take(MAX_LINES_NAMED)).map(|line| format!("line {line}"));
+    let more = match lines.len().saturating_sub(MAX_LINES_NAMED) {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    Some(format!(
+        "{}{more}: the correction has no cell for `to`, so it blocks or removes; if that is meant, \
+         end the row with a comma",
+        named.join(", ")
+    ))
+}
+
+fn correction(row: io::Result<Row<Value>>) -> anyhow::Result<Correction> {
+    let Row { line, content } = row?;
+    let object = content.map_err(|bad| anyhow!("line {line}: {}", bad.detail))?;
+    let cell = |name: &str| {
+        let text = object.get(name).map(|value| match value {
+            Value::Null => Some(String::new()),
+            value => value.as_str().map(str::to_owned),
+        });
+        let why = || format!("line {line}: `{name}` must be text");
+        text.map(|text| text.with_context(why)).transpose()
+    };
+    Ok(Correction {
+        line,
+        field: cell("field")?.unwrap_or_default(),
+        from: cell("from")?.unwrap_or_default(),
+        to: cell("to")?,
+    })
 }

@@ -77,8 +77,7 @@ pub fn record(
 }
 
 pub fn stamp(path: &str, time: &Json, rules: &Rules) -> Result<DateTime, Rejection> {
-    time::stamp(time, rules.timezone.as_ref())
-        .map_err(|why| Invalid.because(format!("`{path}` {why}")))
+    time::stamp(time, &rules.calendar).map_err(|why| Invalid.because(format!("`{path}` {why}")))
 }
 
 pub fn missing(paths: &[String], object: &Json) -> Rejection {

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use mongodb::bson::RawBsonRef;
 use serde_json::{Map, Value, json};
 
-use crate::record::{OBSERVED_AT, Record, Rules};
+use crate::record::{OBSERVED_AT, Record, Rules, time};
 use crate::setting_types::FieldPaths;
 
 /// The paths of one field. The first that is present wins.
@@ -133,7 +133,7 @@ fn plain_json(value: RawBsonRef) -> Value {
             fields.map(|(f, v)| (f.as_str(), plain_json(v))).collect()
         }
         RawBsonRef::DateTime(time) => {
-            json!(jiff::Timestamp::from_millisecond(time.timestamp_millis()).ok())
+            json!(time::rfc_3339(time.timestamp_millis()))
         }
         plain => serde_json::to_value(plain).unwrap_or_default(),
     }

@@ -10,6 +10,7 @@ use super::json::HALF_SURROGATE;
 use super::{Json, time};
 use crate::record::Reason::{Invalid, TooLarge};
 use crate::record::rule::distinct;
+use crate::record::time::Use;
 use crate::record::{Field, Rejection, ValueType, integer, text};
 
 const MAX_LIST_ENTRIES: usize = 10_000;
@@ -40,10 +41,10 @@ pub fn read(field: &Field, name: &str, value: &Json) -> Result<Option<RawBson>, 
 fn single(field: &Field, name: &str, value: &Json) -> Result<RawBson, Rejection> {
     let invalid = |why| Invalid.because(format!("`{name}` {why}"));
     match (&field.value_type, value) {
-        (Some(ValueType::Date(zone)), _) => {
-            Ok(time::date(value, zone.as_ref()).map_err(invalid)?.into())
-        }
-        (Some(number), Json::String(text)) if let Some(parsed) = number.parse(text) => Ok(parsed),
+        (Some(ValueType::Date(calendar)), _) => Ok(time::read(value, calendar, Use::Date)
+            .map_err(invalid)?
+            .into()),
+        (Some(number), Json::String(text)) => number.parse(text).map_err(invalid),
         (Some(_), Json::Number(_)) => plain(name, value, 0),
         (Some(_), _) => Err(invalid(format!(
             "must be a number, or text such as \"-12.5\", not {}",

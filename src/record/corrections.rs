@@ -1,32 +1,56 @@
-//! Names and list entries that are replaced or removed wherever they appear.
+//! Names, values and list entries that are replaced or removed wherever they appear.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::ops::Range;
 
-use anyhow::{Context, bail, ensure};
-use indexmap::IndexMap;
-use mongodb::bson::{RawArray, RawArrayBuf, RawBson, RawBsonRef};
+use anyhow::{Context, anyhow, bail, ensure};
+use mongodb::bson::{DateTime, RawArray, RawArrayBuf, RawBson, RawBsonRef};
 
 use super::rule::distinct;
-use super::{MAX_KEY_BYTES, NAME, Rules, text};
+use super::{Field, MAX_KEY_BYTES, NAME, Rules, ValueType, number, text};
 
-/// One row of `record.corrections_file`. A blank `to` removes.
+const MAX_ROWS: usize = 2_000_000;
+const MAX_TEXT_MIB: usize = 128;
+
+/// One row of `record.corrections_file`.
 pub struct Correction {
     pub line: u64,
     pub field: String,
     pub from: String,
-    pub to: String,
+    /// Blank removes. `None` removes too, but the row lacks the cell, perhaps by mistake.
+    pub to: Option<String>,
 }
 
-/// Chains are followed when it is built, so a lookup is one hash at any size.
+/// A sorted table over one block of text, so that a row costs only its text and 24 bytes.
+/// Chains are followed when it is built.
 #[derive(Default)]
 pub struct Corrections {
-    /// By the row of the table, with `None` for the name.
-    fields: HashMap<Option<usize>, HashMap<String, Option<RawBson>>>,
+    text: String,
+    /// By field, and then by `from`.
+    entries: Vec<Entry>,
+    /// The name, and then each row of `Rules::table`.
+    fields: Vec<Section>,
+    short_rows: Vec<u32>,
 }
 
-/// How values are compared. An integer in a list matches its digits in the file.
+struct Entry {
+    field: u32,
+    line: u32,
+    from: Range<u32>,
+    /// Empty if the value is removed. A chain that ends in a removal leads to its last value.
+    to: Range<u32>,
+}
+
+/// The corrections of one field.
+#[derive(Default)]
+struct Section {
+    name: String,
+    entries: Range<usize>,
+    value_type: Option<ValueType>,
+    is_list: bool,
+}
+
+/// How values are compared. A number matches its digits in the file.
 fn clean_form(value: RawBsonRef<'_>) -> Option<Cow<'_, str>> {
     Some(match value {
         RawBsonRef::String(entry) => text::clean(entry),
@@ -38,127 +62,261 @@ fn clean_form(value: RawBsonRef<'_>) -> Option<Cow<'_, str>> {
     })
 }
 
-type Steps = IndexMap<String, (u64, Option<RawBson>)>;
+/// A value of the type is compared as that value, however it is written. Other text stays as it is.
+fn typed_form(value_type: &ValueType, text: &str) -> Result<String, String> {
+    let value = value_type.parse(text)?;
+    Ok(clean_form(value.as_raw_bson_ref())
+        .unwrap_or_default()
+        .into())
+}
 
 impl Corrections {
-    pub fn new(rows: impl IntoIterator<Item = Correction>, rules: &Rules) -> anyhow::Result<Self> {
-        let mut steps = HashMap::<_, Steps>::new();
-        for correction in rows {
+    pub fn new(
+        rows: impl IntoIterator<Item = anyhow::Result<Correction>>,
+        rules: &Rules,
+    ) -> anyhow::Result<Self> {
+        let mut all = Self::default();
+        for (count, correction) in rows.into_iter().enumerate() {
+            ensure!(
+                count < MAX_ROWS,
+                "there can be at most {MAX_ROWS} corrections"
+            );
+            let correction = correction?;
             let line = correction.line;
-            add_step(&mut steps, correction, rules).with_context(|| format!("line {line}"))?;
+            (all.add(correction, rules)).with_context(|| format!("line {line}"))?;
         }
-        let resolved = steps
-            .into_iter()
-            .map(|(row, steps)| Ok((row, follow(&steps)?)));
-        Ok(Self {
-            fields: resolved.collect::<anyhow::Result<_>>()?,
-        })
+        all.sort(rules)?;
+        all.follow_chains()?;
+        Ok(all)
     }
 
     pub fn count(&self) -> usize {
-        self.fields.values().map(HashMap::len).sum()
+        self.entries.len()
+    }
+
+    /// The lines of the rows that lack their third cell.
+    pub fn short_rows(&self) -> &[u32] {
+        &self.short_rows
+    }
+
+    /// Each correction's field, `from` and final `to`, whatever the order of the file.
+    #[allow(dead_code)]
+    pub fn rows(&self) -> impl Iterator<Item = (&str, &str, &str)> {
+        self.entries.iter().map(|entry| {
+            let field = self.fields[entry.field as usize].name.as_str();
+            (field, self.text(&entry.from), self.end(entry))
+        })
     }
 
     /// The name under which a company is stored, or `None` if it is blocked.
     pub fn name(&self, name: String) -> Option<String> {
-        match self.fields.get(&None).and_then(|names| names.get(&name)) {
-            Some(target) => Some(target.as_ref()?.as_str()?.into()),
+        match self.find(0, &name) {
+            Some(place) => self.target(place)?.as_str().map(Into::into),
             None => Some(name),
         }
     }
 
+    /// What becomes of a field's value, or of one entry: `None` if no correction applies, and
+    /// `Some(None)` if nothing is left. A replacement has the field's type.
+    #[allow(dead_code)]
+    pub fn value(&self, row: usize, value: RawBsonRef) -> Option<Option<RawBson>> {
+        match value {
+            RawBsonRef::Array(list) => {
+                let list = self.list(row, list)?;
+                Some((!list.is_empty()).then(|| list.into()))
+            }
+            _ => Some(self.target(self.place(Some(row), value)?)),
+        }
+    }
+
+    /// Clean text after its renames, even if it is then removed.
+    #[allow(dead_code)]
+    pub fn renamed<'a>(&'a self, row: usize, text: &'a str) -> &'a str {
+        let to = (self.find(row + 1, text)).map(|place| self.text(&self.entries[place].to));
+        to.filter(|to| !to.is_empty()).unwrap_or(text)
+    }
+
     /// The corrected list, or `None` if no correction applies to it.
     pub fn list(&self, row: usize, list: &RawArray) -> Option<RawArrayBuf> {
-        let targets = self.fields.get(&Some(row))?;
-        let target = |entry| targets.get(&*clean_form(entry)?);
-        list.into_iter().flatten().find_map(target)?;
-        let corrected = list
-            .into_iter()
-            .flatten()
-            .filter_map(|entry| match target(entry) {
-                Some(target) => target.as_ref().map(RawBson::as_raw_bson_ref),
-                None => Some(entry),
-            });
-        Some(distinct(corrected))
+        let field = self.section(row + 1)?;
+        let entries = || list.into_iter().flatten();
+        entries().find_map(|entry| self.place(Some(row), entry))?;
+        let corrected = |entry| match self.place(Some(row), entry) {
+            Some(place) => self.target(place),
+            None => Some(entry.into()),
+        };
+        let list: RawArrayBuf = entries().filter_map(corrected).collect();
+        Some(match field.is_list {
+            true => distinct(list.into_iter().flatten()),
+            false => list,
+        })
+    }
+
+    /// The place in `rows` of the correction for one value or entry. With no `row`, it is a name.
+    pub fn place(&self, row: Option<usize>, value: RawBsonRef) -> Option<usize> {
+        let field = row.map_or(0, |row| row + 1);
+        let typed = match (&self.section(field)?.value_type, value) {
+            (Some(value_type), RawBsonRef::String(text)) => typed_form(value_type, text).ok(),
+            _ => None,
+        };
+        self.find(field, &typed.map(Cow::from).or_else(|| clean_form(value))?)
+    }
+
+    fn section(&self, field: usize) -> Option<&Section> {
+        self.fields.get(field).filter(|s| !s.entries.is_empty())
+    }
+
+    fn text(&self, range: &Range<u32>) -> &str {
+        &self.text[range.start as usize..range.end as usize]
+    }
+
+    fn find(&self, field: usize, from: &str) -> Option<usize> {
+        let places = self.section(field)?.entries.clone();
+        let found = self.entries[places.clone()].binary_search_by(|e| self.text(&e.from).cmp(from));
+        Some(places.start + found.ok()?)
+    }
+
+    /// The text at the end of an entry's chain, which is empty for a removal.
+    fn end(&self, entry: &Entry) -> &str {
+        let to = self.text(&entry.to);
+        self.find(entry.field as usize, to).map_or(to, |_| "")
+    }
+
+    fn target(&self, place: usize) -> Option<RawBson> {
+        let entry = &self.entries[place];
+        let to = Some(self.end(entry)).filter(|to| !to.is_empty())?;
+        match self.fields[entry.field as usize].value_type {
+            None => Some(to.into()),
+            Some(ValueType::Date(_)) => Some(DateTime::from_millis(to.parse().ok()?).into()),
+            Some(ValueType::Number(_)) => {
+                number::plain(to).or(to.parse().ok().map(RawBson::Double))
+            }
+        }
+    }
+
+    fn add(&mut self, correction: Correction, rules: &Rules) -> anyhow::Result<()> {
+        let name = correction.field.as_str();
+        let has_rule = |field: &Field| field.path.as_str() == name && field.rule.name() != "keep";
+        let row = rules.table.iter().position(has_rule);
+        ensure!(
+            name == NAME || row.is_some(),
+            "the field must be name, abbs, source or one with a rule in record.merge, such as \
+             newest or union, not {name:?}"
+        );
+        let to = correction.to.as_deref().unwrap_or_default();
+        let (from, to) = match row {
+            Some(row) => cells_of_field(&correction.from, to, &rules.table[row], rules)?,
+            None => cells_of_name(&correction.from, to, rules)?,
+        };
+        ensure!(!from.is_empty(), "`from` is blank");
+        if from == to {
+            return Ok(());
+        }
+        ensure!(
+            self.text.len() + from.len() + to.len() <= MAX_TEXT_MIB << 20,
+            "the corrections can hold at most {MAX_TEXT_MIB} MiB of text"
+        );
+        let line = u32::try_from(correction.line)?;
+        self.short_rows
+            .extend(correction.to.is_none().then_some(line));
+        let [from, to] = [from, to].map(|cell| {
+            let start = self.text.len() as u32;
+            self.text.push_str(&cell);
+            start..self.text.len() as u32
+        });
+        let field = row.map_or(0, |row| row as u32 + 1);
+        self.entries.push(Entry {
+            field,
+            line,
+            from,
+            to,
+        });
+        Ok(())
+    }
+
+    /// Also drops repeated rows, and fails on rows that contradict each other.
+    fn sort(&mut self, rules: &Rules) -> anyhow::Result<()> {
+        let mut entries = std::mem::take(&mut self.entries);
+        let key = |entry: &Entry| (entry.field, self.text(&entry.from));
+        entries.sort_unstable_by_key(|entry| (key(entry), entry.line));
+        for pair in entries.windows(2) {
+            let (first, second) = (&pair[0], &pair[1]);
+            ensure!(
+                key(first) != key(second) || self.text(&first.to) == self.text(&second.to),
+                "line {}: {:?} already has another target on line {}",
+                second.line,
+                self.text(&second.from),
+                first.line
+            );
+        }
+        entries.dedup_by_key(|entry| key(entry));
+
+        let start = |field: usize| entries.partition_point(|entry| (entry.field as usize) < field);
+        let fields = std::iter::once(None).chain(rules.table.iter().map(Some));
+        let section = |(place, field): (usize, Option<&Field>)| Section {
+            name: field.map_or(NAME, |field| field.path.as_str()).into(),
+            entries: start(place)..start(place + 1),
+            value_type: field.and_then(|field| field.value_type.clone()),
+            is_list: field.is_some_and(Field::is_list),
+        };
+        self.fields = fields.enumerate().map(section).collect();
+        self.entries = entries;
+        Ok(())
+    }
+
+    /// Points each entry at the last value of its chain. No entry is followed twice.
+    fn follow_chains(&mut self) -> anyhow::Result<()> {
+        let mut is_on_chain = vec![false; self.entries.len()];
+        for start in 0..self.entries.len() {
+            let (mut chain, mut place) = (Vec::new(), start);
+            loop {
+                let entry = &self.entries[place];
+                let next = self.find(entry.field as usize, self.text(&entry.to));
+                let Some(next) = next.filter(|next| !self.entries[*next].to.is_empty()) else {
+                    break;
+                };
+                if std::mem::replace(&mut is_on_chain[place], true) {
+                    let from = self.text(&entry.from);
+                    bail!(
+                        "line {}: {from:?} leads back to itself, in a cycle",
+                        entry.line
+                    );
+                }
+                chain.push(std::mem::replace(&mut place, next));
+            }
+            for earlier in chain {
+                self.entries[earlier].to = self.entries[place].to.clone();
+            }
+        }
+        Ok(())
     }
 }
 
-fn add_step(
-    steps: &mut HashMap<Option<usize>, Steps>,
-    correction: Correction,
-    rules: &Rules,
-) -> anyhow::Result<()> {
-    let name = correction.field.as_str();
-    let row = (rules.table.iter()).position(|field| {
-        field.path.as_str() == name && (field.is_built_in() || field.rule.collects())
-    });
+fn cells_of_name(from: &str, to: &str, rules: &Rules) -> anyhow::Result<(String, String)> {
+    let to = rules.clean_key_part(to);
     ensure!(
-        name == NAME || row.is_some(),
-        "the field must be name, abbs or one whose rule is union, not {name:?}"
-    );
-    let read = |cell: &str| -> anyhow::Result<Option<RawBson>> {
-        let cell = match row {
-            Some(_) => text::clean(cell).into(),
-            None => rules.clean_key_part(cell),
-        };
-        Ok(
-            match row.and_then(|row| rules.table[row].value_type.as_ref()) {
-                _ if cell.is_empty() => None,
-                Some(kind) => Some(
-                    (kind.parse(&cell))
-                        .with_context(|| format!("{cell:?} is no {}", kind.name()))?,
-                ),
-                None => Some(cell.into()),
-            },
-        )
-    };
-    let (from, to) = (read(&correction.from)?, read(&correction.to)?);
-    let new_name = to
-        .as_ref()
-        .and_then(RawBson::as_str)
-        .filter(|_| row.is_none());
-    ensure!(
-        new_name.is_none_or(|name| name.len() <= MAX_KEY_BYTES && !name.contains('\0')),
+        to.len() <= MAX_KEY_BYTES && !to.contains('\0'),
         "a name must be at most {MAX_KEY_BYTES} bytes, with no NUL character"
     );
-    let from = from
-        .as_ref()
-        .and_then(|from| clean_form(from.as_raw_bson_ref()));
-    let from = from.context("`from` is blank")?.into_owned();
-    let (line, first) = steps
-        .entry(row)
-        .or_default()
-        .entry(from)
-        .or_insert((correction.line, to.clone()));
     ensure!(
-        *first == to,
-        "{:?} already has another target on line {line}",
-        correction.from
+        !rules.absent.contains(&to),
+        "{to:?} is in record.absent, so it cannot be a name"
     );
-    Ok(())
+    Ok((rules.clean_key_part(from), to))
 }
 
-/// Takes each value to the end of its chain, in time linear in the number of rows.
-fn follow(steps: &Steps) -> anyhow::Result<HashMap<String, Option<RawBson>>> {
-    let mut ends = HashMap::<String, Option<RawBson>>::with_capacity(steps.len());
-    for start in steps.keys() {
-        let (mut chain, mut from) = (HashMap::new(), start);
-        let end = loop {
-            let (line, to) = &steps[from];
-            match (ends.get(from), chain.entry(from)) {
-                (Some(end), _) => break end.clone(),
-                (None, Entry::Occupied(_)) => {
-                    bail!("line {line}: {from:?} leads back to itself, in a cycle")
-                }
-                (None, Entry::Vacant(place)) => place.insert(()),
-            };
-            let next = to.as_ref().and_then(|to| clean_form(to.as_raw_bson_ref()));
-            match next.and_then(|next| steps.get_key_value(&*next)) {
-                Some((next, _)) => from = next,
-                None => break to.clone(),
-            }
-        };
-        ends.extend(chain.into_keys().map(|from| (from.clone(), end.clone())));
-    }
-    Ok(ends)
+fn cells_of_field(
+    from: &str,
+    to: &str,
+    field: &Field,
+    rules: &Rules,
+) -> anyhow::Result<(String, String)> {
+    let (from, to) = (text::clean(from).into_owned(), text::clean(to));
+    let to = Some(to).filter(|to| !rules.is_absent(to, field.value_type.as_ref()));
+    let Some(value_type) = &field.value_type else {
+        return Ok((from, to.unwrap_or_default().into()));
+    };
+    let to = to.map(|to| typed_form(value_type, &to)).transpose();
+    let to = to.map_err(|why| anyhow!("`to` {why}"))?.unwrap_or_default();
+    Ok((typed_form(value_type, &from).unwrap_or(from), to))
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::{anyhow, ensure};
 use mongodb::bson::raw::{CStr, CString};
 use mongodb::bson::{RawBson, RawBsonRef, RawDocument, rawbson};
+use regex::Regex;
 
 use super::rule::{Conflict, Rule, Stored, literal};
 use super::{ABBS, SOURCE, Update, ValueType};
@@ -20,12 +21,21 @@ pub struct Field {
     pub value_type: Option<ValueType>,
     /// `[]` counts as absent.
     pub ignores_empty: bool,
+    /// What the value, or each entry of a list, must match.
+    pub pattern: Option<Regex>,
+    /// An invalid value or entry is left out, instead of rejecting its message.
+    pub skips_invalid: bool,
 }
 
 impl Field {
     /// `abbs` and `source` are lists of text, and a new document always has them.
     pub fn is_built_in(&self) -> bool {
         [ABBS, SOURCE].contains(&self.path.as_str())
+    }
+
+    /// Whether its value is always a list, with no blank or repeated entry.
+    pub fn is_list(&self) -> bool {
+        self.is_built_in() || self.rule.collects()
     }
 
     /// The stamp that moves with this field's value.
@@ -90,6 +100,12 @@ impl fmt::Display for Field {
         write!(out, "{} = {}", self.path, self.rule.name())?;
         if let Some(value_type) = &self.value_type {
             write!(out, " {}", value_type.name())?;
+        }
+        if let Some(pattern) = &self.pattern {
+            write!(out, " matching {pattern}")?;
+        }
+        if self.skips_invalid {
+            out.write_str(" skipping invalid values")?;
         }
         out.write_str(if self.ignores_empty {
             " ignoring []"

@@ -3,6 +3,7 @@
 mod corrections;
 mod field;
 mod fold;
+mod number;
 pub mod order;
 mod rejection;
 pub mod rule;
@@ -10,6 +11,7 @@ mod settings;
 mod table;
 pub mod text;
 pub mod time;
+mod time_text;
 mod value_type;
 
 use std::sync::Arc;
@@ -20,9 +22,10 @@ use mongodb::bson::{DateTime, RawBson, RawDocument, rawbson};
 pub use corrections::{Correction, Corrections};
 pub use field::{Field, FieldPath};
 pub use fold::{fold, repeatable_prefix};
+pub use number::integer;
 pub use rejection::{Reason, Rejection};
 pub use settings::{RecordSettings, Rules};
-pub use value_type::{ValueType, integer};
+pub use value_type::ValueType;
 
 pub const NAME: &str = "name";
 pub const ABBS: &str = "abbs";

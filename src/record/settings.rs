@@ -7,13 +7,16 @@ use anyhow::{Context, ensure};
 use encoding_rs::Encoding;
 use indexmap::IndexMap;
 use itertools::Itertools;
-use jiff::tz::TimeZone;
 use mongodb::bson::raw::CString;
 use mongodb::bson::{DateTime, RawBson};
 use serde::Deserialize;
 
-use super::table::{self, MergeEntry, RuleSetting};
-use super::{ABBS, CREATED_AT, Corrections, Field, NAME, SOURCE, STAMP, UPDATED_AT, Update, text};
+use super::table::{self, MergeEntry, RuleSetting, ValueSettings};
+use super::time::Calendar;
+use super::{
+    ABBS, CREATED_AT, Corrections, Field, NAME, SOURCE, STAMP, UPDATED_AT, Update, ValueType,
+    number, text,
+};
 use crate::setting_types::{self, FieldPaths};
 
 #[derive(Deserialize)]
@@ -33,7 +36,7 @@ pub struct RecordSettings {
     pub fields: FieldPaths,
     /// Adds `created_at` and `updated_at`.
     timestamps: bool,
-    /// A table of names and list entries to replace or remove.
+    /// A table of names and values to replace or remove.
     #[serde(deserialize_with = "setting_types::optional")]
     pub corrections_file: Option<PathBuf>,
     /// In keys, full-width forms become half-width.
@@ -44,6 +47,17 @@ pub struct RecordSettings {
     /// The zone of times and days that have no offset.
     #[serde(deserialize_with = "setting_types::optional")]
     timezone: Option<String>,
+    /// Texts that count as blank.
+    #[serde(deserialize_with = "setting_types::texts")]
+    absent: Vec<String>,
+    /// `strptime` formats that are tried before the built-in forms.
+    #[serde(deserialize_with = "setting_types::texts")]
+    date_formats: Vec<String>,
+    /// Empty means unset, since a space is a separator.
+    thousands_separator: String,
+    /// `reject` or `skip`.
+    #[serde(deserialize_with = "setting_types::optional")]
+    on_invalid: Option<String>,
 }
 
 impl Default for RecordSettings {
@@ -59,6 +73,10 @@ impl Default for RecordSettings {
             fold_width: false,
             fallback_encoding: None,
             timezone: None,
+            absent: Vec::new(),
+            date_formats: Vec::new(),
+            thousands_separator: String::new(),
+            on_invalid: None,
         }
     }
 }
@@ -82,7 +100,9 @@ pub struct Rules {
     pub corrections: Arc<Corrections>,
     pub fold_width: bool,
     pub fallback_encoding: Option<&'static Encoding>,
-    pub timezone: Option<TimeZone>,
+    pub calendar: Arc<Calendar>,
+    /// `record.absent`, cleaned.
+    pub absent: Vec<String>,
 }
 
 impl RecordSettings {
@@ -91,11 +111,6 @@ impl RecordSettings {
         let encoding = |label: String| {
             Encoding::for_label_no_replacement(label.as_bytes())
                 .with_context(|| format!("record.fallback_encoding: unknown charset {label:?}"))
-        };
-        let timezone = |name: String| {
-            TimeZone::get(&name).with_context(|| {
-                format!("record.timezone must be like Asia/Shanghai, not {name:?}")
-            })
         };
         self.validate_plain_names()?;
         let mut rows = table::flatten(self.merge)?;
@@ -109,9 +124,18 @@ impl RecordSettings {
                 None => rows.push((ABBS.into(), RuleSetting::of(rule))),
             }
         }
-        let timezone = self.timezone.map(timezone).transpose()?;
+        let skips_invalid = self.on_invalid.as_deref().map(table::skips_invalid);
+        let values = ValueSettings {
+            calendar: Calendar::new(self.timezone, self.date_formats)?.into(),
+            thousands_separator: number::separator(&self.thousands_separator)?,
+            skips_invalid: skips_invalid.transpose().context("record.on_invalid")? == Some(true),
+        };
+        let absent = self
+            .absent
+            .iter()
+            .map(|mark| text::clean(mark).into_owned());
         let rules = Rules {
-            table: table::build(rows, &self.keep, timezone.as_ref())?,
+            table: table::build(rows, &self.keep, &values)?,
             key_names: (self.key.iter().map(|name| CString::try_from(name.as_str())))
                 .try_collect()?,
             key: self.key,
@@ -119,7 +143,8 @@ impl RecordSettings {
             corrections: Arc::default(),
             fold_width: self.fold_width,
             fallback_encoding: self.fallback_encoding.map(encoding).transpose()?,
-            timezone,
+            calendar: values.calendar,
+            absent: absent.filter(|mark| !mark.is_empty()).collect(),
         };
         table::ensure_disjoint(&rules.stored_fields())?;
         Ok(rules)
@@ -199,6 +224,19 @@ impl Rules {
 
     pub fn reads_observed_at(&self) -> bool {
         self.table.iter().any(|field| field.stamp.is_some())
+    }
+
+    /// Whether text counts as no value, in a field of this type.
+    pub fn is_absent(&self, text: &str, value_type: Option<&ValueType>) -> bool {
+        let text = text.trim_matches(text::is_padding);
+        text.is_empty()
+            || value_type.is_some() && ValueType::is_blank(text)
+            || !self.absent.is_empty()
+                && self
+                    .absent
+                    .iter()
+                    .map(String::as_str)
+                    .contains(&*text::clean(text))
     }
 
     pub fn clean_key_part(&self, part: &str) -> String {

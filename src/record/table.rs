@@ -1,12 +1,15 @@
 //! Builds the table of rules from `record.merge` and the settings beside it.
 
+use std::sync::Arc;
+
 use anyhow::{Context, bail, ensure};
 use indexmap::IndexMap;
 use itertools::Itertools;
-use jiff::tz::TimeZone;
+use regex::Regex;
 use serde::Deserialize;
 
 use super::rule::{self, Keep, Rule};
+use super::time::Calendar;
 use super::{ABBS, Field, FieldPath, SOURCE, STAMP, ValueType};
 
 /// MongoDB limits how deeply a command nests, and a value may add 32 levels to these.
@@ -16,7 +19,7 @@ const MAX_PATH_NAMES: usize = 8;
 #[derive(Deserialize)]
 #[serde(
     untagged,
-    expecting = "expected a rule, or a table with a rule and perhaps type and empty"
+    expecting = "expected a rule, or a table with a rule and perhaps type, empty, pattern and on_invalid"
 )]
 pub enum MergeEntry {
     Rule(String),
@@ -28,6 +31,22 @@ pub struct RuleSetting {
     pub rule: String,
     value_type: Option<String>,
     empty: Option<String>,
+    pattern: Option<String>,
+    on_invalid: Option<String>,
+}
+
+/// The `record.*` settings that apply to the values of every field.
+pub struct ValueSettings {
+    pub calendar: Arc<Calendar>,
+    pub thousands_separator: Option<char>,
+    pub skips_invalid: bool,
+}
+
+pub fn skips_invalid(on_invalid: &str) -> anyhow::Result<bool> {
+    match on_invalid {
+        "reject" | "skip" => Ok(on_invalid == "skip"),
+        other => bail!("on_invalid must be reject or skip, not {other:?}"),
+    }
 }
 
 impl RuleSetting {
@@ -54,9 +73,12 @@ pub fn flatten(
                         ("rule", MergeEntry::Rule(rule)) => row.rule = rule,
                         ("type", MergeEntry::Rule(text)) => row.value_type = Some(text),
                         ("empty", MergeEntry::Rule(text)) => row.empty = Some(text),
-                        _ => {
-                            bail!("record.merge.{name} takes rule, type and empty, not {option:?}")
-                        }
+                        ("pattern", MergeEntry::Rule(text)) => row.pattern = Some(text),
+                        ("on_invalid", MergeEntry::Rule(text)) => row.on_invalid = Some(text),
+                        _ => bail!(
+                            "record.merge.{name} takes rule, type, empty, pattern and on_invalid, \
+                             not {option:?}"
+                        ),
                     }
                 }
                 rows.push((name, row));
@@ -75,7 +97,7 @@ pub fn flatten(
 pub fn build(
     mut rows: Vec<(String, RuleSetting)>,
     keep: &[String],
-    zone: Option<&TimeZone>,
+    values: &ValueSettings,
 ) -> anyhow::Result<Vec<Field>> {
     for (name, rule) in [(SOURCE, "union"), (ABBS, "newest")] {
         let place = rows.iter().position(|(theirs, _)| theirs == name);
@@ -85,7 +107,7 @@ pub fn build(
         rows.insert(0, row);
     }
     let checked = |(name, row): (String, RuleSetting)| {
-        field(&name, &row, zone).with_context(|| format!("record.merge.{name}"))
+        field(&name, &row, values).with_context(|| format!("record.merge.{name}"))
     };
     let mut table: Vec<_> = rows.into_iter().map(checked).try_collect()?;
     for name in keep {
@@ -95,12 +117,14 @@ pub fn build(
             stamp: table[0].stamp.clone(),
             value_type: None,
             ignores_empty: false,
+            pattern: None,
+            skips_invalid: values.skips_invalid,
         });
     }
     Ok(table)
 }
 
-fn field(name: &str, row: &RuleSetting, zone: Option<&TimeZone>) -> anyhow::Result<Field> {
+fn field(name: &str, row: &RuleSetting, values: &ValueSettings) -> anyhow::Result<Field> {
     let names = || rule::ALL.iter().map(|rule| rule.name()).join(", ");
     let rule: &dyn Rule = *(rule::ALL.iter().find(|rule| rule.name() == row.rule))
         .with_context(|| format!("the rule must be one of {}, not {:?}", names(), row.rule))?;
@@ -111,8 +135,8 @@ fn field(name: &str, row: &RuleSetting, zone: Option<&TimeZone>) -> anyhow::Resu
         stamp: (rule.has_own_stamp().then(|| FieldPath::new(&stamp))).transpose()?,
         value_type: match row.value_type.as_deref() {
             None => None,
-            Some("date") => Some(ValueType::Date(zone.cloned())),
-            Some("number") => Some(ValueType::Number),
+            Some("date") => Some(ValueType::Date(values.calendar.clone())),
+            Some("number") => Some(ValueType::Number(values.thousands_separator)),
             Some(other) => bail!("type must be date or number, not {other:?}"),
         },
         ignores_empty: match row.empty.as_deref() {
@@ -120,6 +144,9 @@ fn field(name: &str, row: &RuleSetting, zone: Option<&TimeZone>) -> anyhow::Resu
             Some("ignore") => true,
             Some(other) => bail!("empty can only be \"ignore\", not {other:?}"),
         },
+        pattern: (row.pattern.as_deref().map(Regex::new).transpose()).context("pattern")?,
+        skips_invalid: (row.on_invalid.as_deref())
+            .map_or(Ok(values.skips_invalid), skips_invalid)?,
     };
     ensure!(
         name != SOURCE || rule.collects(),

@@ -5,8 +5,48 @@ use std::borrow::Cow;
 use itertools::Itertools;
 use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 
+/// White space, or an invisible character that comes along when text is copied from a page.
 pub fn is_padding(c: char) -> bool {
-    c.is_whitespace() || matches!(c, '\u{200b}' | '\u{feff}')
+    let is_direction_mark = matches!(
+        c,
+        '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
+    );
+    c.is_whitespace()
+        || is_direction_mark
+        || matches!(c, '\u{ad}' | '\u{200b}' | '\u{2060}' | '\u{feff}')
+}
+
+/// Also true of empty text.
+pub fn is_dashes(text: &str) -> bool {
+    let is_dash = |c| {
+        matches!(
+            c,
+            '-' | '\u{2010}'..='\u{2015}' | '\u{2212}' | '﹘' | '﹣' | '－'
+        )
+    };
+    text.chars().all(is_dash)
+}
+
+/// Advice if clean text is a usual mark for "no value". `NA` is left out, since it is a ticker too.
+pub fn absent_advice(text: &str) -> Option<&'static str> {
+    const MARKS: [&str; 14] = [
+        "n/a",
+        "n.a.",
+        "#n/a",
+        "null",
+        "(null)",
+        "\\n",
+        "none",
+        "nan",
+        "nat",
+        "undefined",
+        "/",
+        "无",
+        "暂无",
+        "未公开",
+    ];
+    let is_mark = is_dashes(text) || MARKS.iter().any(|mark| mark.eq_ignore_ascii_case(text));
+    (is_mark && !text.is_empty()).then_some("if that means no value, list it in record.absent")
 }
 
 /// "1 group", "2 groups".

@@ -1,22 +1,24 @@
 //! The `type` of a field in `record.merge`.
 
-use jiff::tz::TimeZone;
+use std::sync::Arc;
+
 use mongodb::bson::{DateTime, RawBson, RawBsonRef};
 
-use super::{text, time};
+use super::time::{Calendar, Use};
+use super::{number, text};
 
 #[derive(Clone)]
 pub enum ValueType {
-    /// With the zone of times and days that have no offset.
-    Date(Option<TimeZone>),
-    Number,
+    Date(Arc<Calendar>),
+    /// With `record.thousands_separator`.
+    Number(Option<char>),
 }
 
 impl ValueType {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Date(_) => "date",
-            Self::Number => "number",
+            Self::Number(_) => "number",
         }
     }
 
@@ -24,18 +26,23 @@ impl ValueType {
         use RawBsonRef::{Decimal128, Double, Int32, Int64};
         match self {
             Self::Date(_) => value.as_datetime().is_some(),
-            Self::Number => matches!(value, Int32(_) | Int64(_) | Double(_) | Decimal128(_)),
+            Self::Number(_) => matches!(value, Int32(_) | Int64(_) | Double(_) | Decimal128(_)),
         }
     }
 
-    pub fn parse(&self, text: &str) -> Option<RawBson> {
+    /// Whether clean text stands for no value under any type: dashes, or MySQL's zero date.
+    pub fn is_blank(text: &str) -> bool {
+        text::is_dashes(text) || matches!(text, "0000-00-00" | "0000-00-00 00:00:00")
+    }
+
+    /// An error completes a sentence that starts with the field's name.
+    pub fn parse(&self, text: &str) -> Result<RawBson, String> {
         let text = text.trim_matches(text::is_padding);
         match self {
-            Self::Date(zone) => {
-                let millis = time::date_millis(text, zone.as_ref()).ok()??;
-                Some(DateTime::from_millis(millis).into())
+            Self::Date(calendar) => {
+                Ok(DateTime::from_millis(calendar.text(text, Use::Date)?).into())
             }
-            Self::Number => plain_number(text),
+            Self::Number(separator) => number::read(text, *separator),
         }
     }
 
@@ -43,28 +50,17 @@ impl ValueType {
     pub fn convert(&self, stored: RawBsonRef) -> Option<RawBson> {
         match (self, stored) {
             _ if self.includes(stored) => Some(stored.into()),
-            (_, RawBsonRef::String(text)) => self.parse(text),
-            (Self::Date(_), RawBsonRef::Document(wrapper)) if wrapper.iter().count() == 1 => {
-                self.parse(wrapper.get_str("$date").ok()?)
+            (_, RawBsonRef::String(text)) => self.parse(text).ok(),
+            (Self::Date(calendar), RawBsonRef::Document(wrapper))
+                if wrapper.iter().count() == 1 =>
+            {
+                let time = wrapper
+                    .get_str("$date")
+                    .ok()?
+                    .trim_matches(text::is_padding);
+                Some(DateTime::from_millis(calendar.built_in(time, Use::Date).ok()?).into())
             }
             _ => None,
         }
     }
-}
-
-/// The narrowest integer type that holds it.
-pub fn integer(number: i64) -> RawBson {
-    i32::try_from(number).map_or(number.into(), RawBson::from)
-}
-
-/// No separators, which differ by country, and no exponent, with which spreadsheets drop digits.
-fn plain_number(text: &str) -> Option<RawBson> {
-    let digits = text.strip_prefix(['-', '+']).unwrap_or(text);
-    if !digits.bytes().all(|b| b.is_ascii_digit() || b == b'.') {
-        return None;
-    } else if !digits.contains('.') {
-        return text.parse().ok().map(integer);
-    }
-    let number: f64 = text.parse().ok()?;
-    number.is_finite().then_some(number.into())
 }

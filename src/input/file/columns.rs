@@ -75,7 +75,7 @@ pub fn columns(rules: &Rules, mapping: &Mapping, required: &[&str]) -> Vec<Colum
         let role = match field.path.as_str() {
             ABBS => Role::ShortNames,
             _ if field.is_built_in() || field.rule.collects() => Role::List,
-            _ if matches!(field.value_type, Some(ValueType::Number)) => Role::Number,
+            _ if matches!(field.value_type, Some(ValueType::Number(_))) => Role::Number,
             _ => Role::Text,
         };
         columns.push(column(field.path.as_str(), paths, role));

@@ -47,7 +47,7 @@ impl Rule for Extreme {
     fn expression(&self, field: &Field, read: Option<RawBsonRef>, new: Operands) -> RawBson {
         let (path, value) = (field.path.reference(), new.value);
         let (has_type, wanted) = match field.value_type {
-            Some(ValueType::Number) => (rawbson!({"$isNumber": path.as_str()}), "a number"),
+            Some(ValueType::Number(_)) => (rawbson!({"$isNumber": path.as_str()}), "a number"),
             _ => (
                 rawbson!({"$eq": [{"$type": path.as_str()}, "date"]}),
                 "a date",
