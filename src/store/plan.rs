@@ -93,12 +93,7 @@ impl Store {
                     continue;
                 }
                 for (&place, remainder) in places.iter().zip(remainders) {
-                    // The shard key leads an update to one shard. Elsewhere it only adds cost.
-                    let filter = match is_sharded {
-                        true => statements::key_filter(&changes[place].record, rules),
-                        false => RawDocumentBuf::new(),
-                    };
-                    let statement = remainder.update(filter, rules);
+                    let statement = remainder.update(rules);
                     (plan.updates).push(place, info.with_simple_collation(statement));
                 }
             }

@@ -3,13 +3,14 @@
 use indexmap::IndexMap;
 use mongodb::bson::oid::ObjectId;
 use mongodb::bson::raw::{CStr, CString, cstr};
-use mongodb::bson::{DateTime, rawdoc};
+use mongodb::bson::{DateTime, rawbson, rawdoc};
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
 use super::pipeline::{Values, has_odd_stamp, pipeline};
+use crate::record::rule::literal;
 use crate::record::{CREATED_AT, Record, Rules, UPDATED_AT, Update};
 
-pub fn key_filter(record: &Record, rules: &Rules) -> RawDocumentBuf {
+fn key_filter(record: &Record, rules: &Rules) -> RawDocumentBuf {
     let parts = record.key.iter().map(String::as_str);
     rules.key_names.iter().zip(parts).collect()
 }
@@ -64,9 +65,10 @@ fn append_nested(document: &mut RawDocumentBuf, fields: &[(&[CString], RawBsonRe
 
 /// What a record still has to do to a document that was read.
 ///
-/// A statement made from it matches nothing if that document is gone, and is right whatever else
-/// has been written to it since.
+/// A statement made from it matches nothing if that document is gone or has been renamed, and is
+/// right whatever else has been written to it since.
 pub struct Remainder<'a> {
+    record: &'a Record,
     stored: &'a RawDocument,
     updates: Vec<Update>,
     /// A stored value does not have the shape that its rule gives it.
@@ -77,7 +79,7 @@ pub struct Remainder<'a> {
 pub type Shape = Vec<(usize, bool, bool)>;
 
 impl<'a> Remainder<'a> {
-    pub fn new(record: &Record, stored: &'a RawDocument, rules: &Rules) -> Self {
+    pub fn new(record: &'a Record, stored: &'a RawDocument, rules: &Rules) -> Self {
         let mut has_conflict = false;
         let remainder = |update: &Update| {
             let field = &rules.table[update.row];
@@ -89,6 +91,7 @@ impl<'a> Remainder<'a> {
             }
         };
         Self {
+            record,
             stored,
             updates: record.updates.iter().filter_map(remainder).collect(),
             has_conflict,
@@ -108,8 +111,9 @@ impl<'a> Remainder<'a> {
         is_plain.then(|| self.updates.iter().map(of_update).collect())?
     }
 
-    /// An update by `_id`, and by whatever else `filter` holds.
-    pub fn update(&self, mut filter: RawDocumentBuf, rules: &Rules) -> RawDocumentBuf {
+    /// An update by key and `_id`.
+    pub fn update(&self, rules: &Rules) -> RawDocumentBuf {
+        let mut filter = key_filter(self.record, rules);
         let operators = operators(&self.updates, rules).filter(|_| !self.has_conflict);
         let change = operators.map_or_else(
             || pipeline(&Values::One(&self.updates), Some(self.stored), rules, false),
@@ -134,7 +138,16 @@ pub fn multi_update(remainders: &[Remainder], rules: &Rules) -> RawDocumentBuf {
         updates: remainders.iter().map(|each| &*each.updates).collect(),
     };
     let change = pipeline(&values, remainders.first().map(|r| r.stored), rules, false);
-    rawdoc! {"q": {"_id": {"$in": ids}}, "u": change, "multi": true}
+    // As an expression, so that each document must have its own key and not just one of the list.
+    let place = rawbson!({"$indexOfArray": [ids.clone(), "$_id"]});
+    let has_its_part = |(part, name): (usize, &String)| {
+        let parts = remainders.iter().filter_map(|r| r.record.key.get(part));
+        let parts: RawArrayBuf = parts.map(String::as_str).collect();
+        rawbson!({"$eq": [format!("${name}"), {"$arrayElemAt": [literal(parts), place.clone()]}]})
+    };
+    let has_its_key: RawArrayBuf = rules.key.iter().enumerate().map(has_its_part).collect();
+    let filter = rawdoc! {"_id": {"$in": ids}, "$expr": {"$and": has_its_key}};
+    rawdoc! {"q": filter, "u": change, "multi": true}
 }
 
 /// An update by key, which inserts the document if it is missing.
