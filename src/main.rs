@@ -6,6 +6,7 @@ mod backoff;
 mod cli;
 mod daemon;
 mod dedupe;
+mod file;
 mod finding;
 mod http;
 mod ingest;

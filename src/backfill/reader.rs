@@ -7,13 +7,20 @@ use encoding_rs::Encoding;
 use itertools::Itertools;
 use mongodb::bson::DateTime;
 
-use crate::input::file::{self, Column, Role, Row, advice};
-use crate::input::{Decoder, Envelope, Json, Mapping, fields};
-use crate::record::{Record, Rejection, text};
+use crate::file::{self, Column, Role, Row, advice};
+use crate::input::fields::{self, RecordReader};
+use crate::input::tally::{Presence, RECORDS_TO_JUDGE_PATHS, Tally};
+use crate::input::{Dates, Decoder, Envelope, Json, Mapping};
+use crate::record::{Field, Record, Rejection, text};
 use crate::setting_types::FieldPaths;
+
+/// For each field of a file.
+const MAX_SKIPS_NAMED: u64 = 10;
 
 /// How the user wants the files read.
 pub struct Choices {
+    /// The mapping of an input, which the other choices override or add to.
+    pub base: Mapping,
     /// Fields with their paths. Of several for one field, the first that is present wins.
     pub fields: Vec<(String, String)>,
     pub root: Option<String>,
@@ -50,15 +57,16 @@ pub struct Reader {
     /// The workers' decoder, used to validate each message before it is published.
     worker: Decoder,
     is_canonical: bool,
+    dates: Dates,
 }
 
 /// What one file has shown so far.
-#[derive(Default)]
 struct Seen {
     rows: u64,
     blocked: u64,
-    /// The indexes of the columns already warned about, so that each gets one warning.
-    advised: Vec<usize>,
+    tally: Tally,
+    /// The columns and checks that have given advice, by their places. Each gives it once.
+    advised: Vec<(usize, usize)>,
     /// Advice to show if the first row is the only one, since it may be a wrapper around records.
     envelope_advice: Option<String>,
 }
@@ -77,9 +85,10 @@ impl Reader {
             )
         };
         let paths = FieldPaths(chosen.iter().map(with_paths).collect());
-        let mut mapping = (worker.mapping.clone()).with(&paths, rules, "the options")?;
+        let mut mapping = (choices.base.clone()).with(&paths, rules, "the options")?;
         let sources = choices.sources.iter();
-        mapping.sources = sources.map(|site| text::clean(site).into()).collect();
+        (mapping.sources).extend(sources.map(|site| text::clean(site).into()));
+        mapping.root = choices.root.clone().or(mapping.root);
         ensure!(
             !mapping.sources.iter().any(String::is_empty),
             "--source cannot be blank"
@@ -94,7 +103,14 @@ impl Reader {
         if is_canonical {
             worker.mapping = Mapping::identity(rules);
         }
+        // The workers read a message by the same settings, which must not change a date again.
+        let has_pattern = |field: &Field| field.value_type.is_some() && field.pattern.is_some();
+        let dates = match rules.calendar.has_formats() || rules.table.iter().any(has_pattern) {
+            true => Dates::Wrapped,
+            false => Dates::Text,
+        };
         Ok(Self {
+            dates,
             columns: file::columns(rules, &mapping, &chosen),
             default_stamp: default_stamp.filter(|_| rules.reads_observed_at()),
             choices,
@@ -114,14 +130,20 @@ impl Reader {
     ) -> anyhow::Result<()> {
         let options = file::Options {
             columns: &self.columns,
-            root: self.choices.root.as_deref(),
+            root: self.mapping.root.as_deref(),
             sheet: self.choices.sheet.as_deref(),
             encoding: self.choices.encoding,
             fallback_encoding: self.worker.rules.fallback_encoding,
             max_row_bytes: self.worker.max_bytes,
             remark,
         };
-        let mut seen = Seen::default();
+        let mut seen = Seen {
+            rows: 0,
+            blocked: 0,
+            tally: Tally::new(&self.mapping),
+            advised: Vec::new(),
+            envelope_advice: None,
+        };
         let failure = match file::objects(input, &options) {
             Err(error) => Some(error),
             Ok(mut rows) => loop {
@@ -142,6 +164,18 @@ impl Reader {
         };
         if let Some(advice) = seen.envelope_advice.filter(|_| seen.rows == 1) {
             remark(format!("the whole file is read as one record; {advice}"));
+        }
+        if (1..RECORDS_TO_JUDGE_PATHS).contains(&seen.tally.records) {
+            self.report_unmatched(&seen.tally, remark);
+        }
+        let names = Mapping::identity(&self.worker.rules);
+        for (name, field) in names.all().zip(&seen.tally.fields) {
+            if let count @ 1.. = field.counts[Presence::Invalid as usize] {
+                let name = &name[0];
+                remark(format!(
+                    "rows in which an invalid value of {name} is skipped: {count}"
+                ));
+            }
         }
         if seen.blocked > 0 {
             remark(format!(
@@ -171,34 +205,68 @@ impl Reader {
         if !self.choices.separators.is_empty() {
             object = file::split_lists(object, &self.columns, &self.choices.separators)?;
         }
-        for (place, column) in self.columns.iter().enumerate() {
-            if !seen.advised.contains(&place)
-                && let Some(advice) = advice::on_text(&object, column)
+        let rules = &self.worker.rules;
+        let checks = advice::CHECKS.iter().enumerate();
+        for ((place, column), (kind, check)) in
+            self.columns.iter().enumerate().cartesian_product(checks)
+        {
+            if !seen.advised.contains(&(place, kind))
+                && let Some(advice) = check(&object, column, rules)
             {
                 remark(format!("line {}: {advice}", row.line));
-                seen.advised.push(place);
+                seen.advised.push((place, kind));
             }
         }
-        let rules = &self.worker.rules;
-        let records = file::records(&object, rules, &self.mapping, self.default_stamp);
+        let mut reader = RecordReader::new(rules, &self.mapping, &|_| None);
+        let records = file::records(&object, rules, &mut reader, self.default_stamp);
         let records = records.map_err(|bad| match self.shape_advice(&object) {
             Some(advice) => bad.reason.because(format!("{}; {advice}", bad.detail)),
             None => bad,
         })?;
+        self.count(row.line, &reader.tally, &mut seen.tally, remark);
         if seen.rows == 1 {
             seen.envelope_advice = self.shape_advice(&object);
         }
         records.into_iter().map(|r| self.message(r)).collect()
     }
 
+    /// Adds a row that was read to the file's tally, and names the first few values that it skips.
+    fn count(&self, line: u64, row: &Tally, file: &mut Tally, remark: &dyn Fn(String)) {
+        file.add(row);
+        for (ours, all) in row.fields.iter().zip(&file.fields) {
+            if let Some(why) = &ours.skipped
+                && all.counts[Presence::Invalid as usize] <= MAX_SKIPS_NAMED
+            {
+                remark(format!("line {line}: skipped a value: {why}"));
+            }
+        }
+        if row.records > 0 && file.records == RECORDS_TO_JUDGE_PATHS {
+            self.report_unmatched(file, remark);
+        }
+    }
+
+    /// A path that an option gives is left out, since the file must have it.
+    fn report_unmatched(&self, tally: &Tally, remark: &dyn Fn(String)) {
+        for (field, warning) in tally.unmatched(&self.mapping, &self.worker.rules) {
+            if self
+                .choices
+                .fields
+                .iter()
+                .all(|(chosen, _)| *chosen != field)
+            {
+                remark(warning);
+            }
+        }
+    }
+
     fn shape_advice(&self, object: &Json) -> Option<String> {
         let name = self.columns.iter().find(|c| c.role == Role::Name)?;
-        advice::on_shape(object, &name.titles).filter(|_| self.choices.root.is_none())
+        advice::on_shape(object, &name.titles).filter(|_| self.mapping.root.is_none())
     }
 
     /// Encodes the record, and fails if a worker would reject the body.
     fn message(&self, record: Record) -> Result<EncodedRecord, Rejection> {
-        let body = self.worker.mapping.to_json(&record).to_string();
+        let body = self.worker.mapping.to_json(&record, self.dates).to_string();
         (self.worker).decode(body.as_bytes(), Envelope::default(), |_| ())?;
         Ok(EncodedRecord {
             record,

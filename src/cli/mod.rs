@@ -16,6 +16,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use crate::daemon;
+use crate::file::workbook;
 use crate::settings::Settings;
 
 #[derive(Parser)]
@@ -79,6 +80,8 @@ enum Command {
     /// Ask this replica whether it is ready, as a container's health check
     #[command(after_help = "Example:\n  company-worker health")]
     Health(output::Format),
+    #[command(name = workbook::COMMAND, hide = true)]
+    OpenWorkbook(workbook::Request),
 }
 
 /// An error in the arguments or the settings, which exits 2.
@@ -101,6 +104,8 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
     // Helper processes run before settings are loaded: they need none, and may lack access.
     if let Command::Lock(lock::Command::Helper(helper)) = cli.command {
         return helper.run();
+    } else if let Command::OpenWorkbook(request) = &cli.command {
+        return workbook::child::run(request).map(|()| ExitCode::SUCCESS);
     }
     let file = cli
         .config
@@ -126,6 +131,7 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             Command::Dead(command) => dead::run(command, &settings).await,
             Command::Lock(command) => lock::run(command, &settings).await,
             Command::Health(format) => health::run(format, &settings),
+            Command::OpenWorkbook(_) => Ok(ExitCode::SUCCESS),
         }
     });
     // Shutting the runtime down would wait for, or break, the client libraries' own threads.

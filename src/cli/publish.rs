@@ -4,15 +4,17 @@ use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
 use encoding_rs::Encoding;
+use itertools::Itertools;
 use serde_json::json;
 
 use super::output::{self, Format};
 use super::{Usage, success_if};
 use crate::amqp::Queue;
 use crate::backfill::{self, Choices, EncodedRecord, Faults, Reader, Windows};
-use crate::input::{self, Mapping};
+use crate::input::{self, Dates, Mapping};
 use crate::record::text::counted;
 use crate::record::{ABBS, NAME, SOURCE};
 use crate::settings::Settings;
@@ -22,6 +24,9 @@ pub struct Args {
     /// Files to publish; - is standard input
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
+    /// Read the files with this input's root, fields and source
+    #[arg(long, value_name = "NAME")]
+    input: Option<String>,
     /// The column or path that holds the full name
     #[arg(long, value_name = "PATH")]
     name_field: Option<String>,
@@ -69,14 +74,22 @@ fn field_and_path(text: &str) -> Result<(String, String), &'static str> {
 }
 
 impl Args {
-    fn choices(&self) -> Choices {
+    fn choices(&self, settings: &Settings) -> anyhow::Result<Choices> {
+        let named = |name: &String| {
+            let names = settings.inputs.iter().map(|input| &input.name).join(", ");
+            let input = settings.inputs.iter().find(|input| input.name == *name);
+            let why = format!("--input: no input is called {name:?}; the inputs are {names}");
+            input.map(|input| &input.mapping).context(why)
+        };
+        let base = self.input.as_ref().map_or(Ok(&settings.mapping), named)?;
         let flags = [
             (NAME, &self.name_field),
             (ABBS, &self.abbs_field),
             (SOURCE, &self.source_field),
         ];
         let flags = (flags.into_iter()).filter_map(|(f, path)| Some((f.into(), path.clone()?)));
-        Choices {
+        Ok(Choices {
+            base: base.clone(),
             fields: flags.chain(self.field.clone()).collect(),
             root: self.root.clone(),
             sheet: self.sheet.clone(),
@@ -84,18 +97,20 @@ impl Args {
             sources: self.source.clone(),
             observed_at: self.observed_at.clone(),
             encoding: self.encoding,
-        }
+        })
     }
 }
 
 pub async fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
-    let reader = Reader::new(args.choices(), settings.decoder()).map_err(Usage)?;
+    let choices = args.choices(&settings).map_err(Usage)?;
+    let reader = Reader::new(choices, settings.decoder()).map_err(Usage)?;
     if args.observed_at.is_some() && !settings.rules.reads_observed_at() {
         output::note("--observed-at does not apply, since no field has the rule newest");
     }
     if args.dry_run {
         let names = Mapping::identity(&settings.rules);
-        let mut print = |message: EncodedRecord| output::line(names.to_json(&message.record));
+        let mut print =
+            |message: EncodedRecord| output::line(names.to_json(&message.record, Dates::Text));
         return Ok(exit_code(read_files(&args, &reader, &mut print)?));
     }
 

@@ -101,6 +101,7 @@ impl Admission {
             admitted(ticket, verdict);
         };
         loop {
+            let is_repeat = !parked.is_empty();
             if parked.is_empty() {
                 parked_keys.slots = Vec::new();
                 parked.extend(received.recv().await);
@@ -108,7 +109,7 @@ impl Admission {
             let Some(ticket) = parked.pop_front() else {
                 return Ok(());
             };
-            let candidate = self.decode(pipeline, ticket.as_ref()).await?;
+            let candidate = self.decode(pipeline, ticket.as_ref(), is_repeat).await?;
             if candidate.weight <= LIGHT {
                 submit(ticket, candidate, None);
                 continue;
@@ -127,7 +128,7 @@ impl Admission {
                     share = &mut share => break share?,
                     Some(later) = received.recv() => later,
                 };
-                let candidate = self.decode(pipeline, later.as_ref()).await?;
+                let candidate = self.decode(pipeline, later.as_ref(), false).await?;
                 if candidate.weight <= LIGHT && !parked_keys.has_any_of(&candidate) {
                     submit(later, candidate, None);
                 } else {
@@ -135,12 +136,17 @@ impl Admission {
                     parked.push_back(later);
                 }
             };
-            let candidate = self.decode(pipeline, ticket.as_ref()).await?;
+            let candidate = self.decode(pipeline, ticket.as_ref(), true).await?;
             submit(ticket, candidate, Some(share));
         }
     }
 
-    async fn decode(&self, pipeline: &Pipeline, message: &Message) -> anyhow::Result<Candidate> {
+    async fn decode(
+        &self,
+        pipeline: &Pipeline,
+        message: &Message,
+        is_repeat: bool,
+    ) -> anyhow::Result<Candidate> {
         let decoded;
         let mut turn = None;
         if let Err(rejection) = pipeline.decoder.validate_length(message.body_length) {
@@ -155,6 +161,7 @@ impl Admission {
                     labels: content.labels(),
                     is_canonical: content.is_canonical(),
                     metadata: &|name| content.metadata(name),
+                    is_repeat,
                 };
                 decoder.decode(&content.body, envelope, |name| dropped.log_once(name))
             };

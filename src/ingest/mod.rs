@@ -128,7 +128,7 @@ impl Ingest {
             let pipeline = Arc::new(Pipeline {
                 shared: shared.clone(),
                 place,
-                decoder: decoder.into(),
+                decoder: decoder.watched(&input.name, &ingest.metrics).into(),
                 metrics: ingest.metrics.of_input(&input.name),
                 dead_letters,
             });

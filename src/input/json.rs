@@ -1,5 +1,7 @@
 //! Lenient JSON parsing, for the mistakes that producers commonly make.
 
+use std::borrow::Cow;
+
 use serde::de::DeserializeOwned;
 
 use crate::record::{Reason, Rejection, text};
@@ -7,6 +9,15 @@ use crate::record::{Reason, Rejection, text};
 /// Replaces a lone surrogate until it is known whether that is in a key, which rejects the record.
 /// These are noncharacters, which Unicode reserves for internal use.
 pub const HALF_SURROGATE: &str = "\u{fdd0}\u{fdef}";
+/// Starts the text that replaces an integer of over 64 bits, which the parser would round.
+pub const HUGE_INTEGER: &str = "\u{fdd0}\u{fdee}";
+/// How Extended JSON marks the digits of a number.
+pub const NUMBER_WRAPPERS: [&str; 4] = [
+    "$numberInt",
+    "$numberLong",
+    "$numberDouble",
+    "$numberDecimal",
+];
 
 /// An object or a list that was encoded twice is decoded twice.
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Rejection> {
@@ -24,10 +35,37 @@ fn trim(text: &str) -> &str {
 }
 
 fn parse_once<T: DeserializeOwned>(text: &str) -> Result<T, Rejection> {
-    let text = trim(text);
+    let text = &*mark_huge_integers(trim(text));
     serde_json::from_str(text)
         .or_else(|_| serde_json::from_str(&mark_half_surrogates(&non_numbers_as_null(text))))
         .map_err(|error| Reason::Malformed.because(diagnose(text, &error)))
+}
+
+fn mark_huge_integers(text: &str) -> Cow<'_, str> {
+    const MIN_DIGITS: usize = 19;
+    let mut runs = text.as_bytes().split(|byte| !byte.is_ascii_digit());
+    if runs.all(|digits| digits.len() < MIN_DIGITS) {
+        return text.into();
+    }
+    let (mut marked, mut strings) = (String::with_capacity(text.len()), StringTracker::default());
+    let is_of_number = |c: char| c.is_ascii_digit() || "-+.eE".contains(c);
+    let mut rest = text;
+    while let Some(c) = rest.chars().next() {
+        let is_number = !strings.is_inside(u8::try_from(c).unwrap_or(0)) && is_of_number(c);
+        let length = match is_number {
+            true => rest.len() - rest.trim_start_matches(is_of_number).len(),
+            false => c.len_utf8(),
+        };
+        let token;
+        (token, rest) = rest.split_at(length);
+        let digits = token.strip_prefix('-').unwrap_or(token);
+        let is_long = digits.len() >= MIN_DIGITS && digits.bytes().all(|b| b.is_ascii_digit());
+        match is_long && token.parse::<i64>().is_err() {
+            true => marked.extend(["\"", HUGE_INTEGER, token, "\""]),
+            false => marked.push_str(token),
+        }
+    }
+    marked.into()
 }
 
 /// Python writes `NaN` and `Infinity` bare, which JSON does not allow.

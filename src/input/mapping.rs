@@ -24,6 +24,14 @@ pub struct Mapping {
     pub observed_at: Paths,
 }
 
+/// How `Mapping::to_json` writes a date.
+#[derive(Clone, Copy)]
+pub enum Dates {
+    Text,
+    /// `{"$date": ...}`, to which neither `record.date_formats` nor a pattern applies.
+    Wrapped,
+}
+
 impl Mapping {
     /// Each field is found under its own name.
     pub fn identity(rules: &Rules) -> Self {
@@ -83,23 +91,21 @@ impl Mapping {
 
     /// Whether a field of a record, or something inside it, is read.
     pub fn uses(&self, name: &str) -> bool {
-        let mut rests = self
-            .all()
-            .flatten()
-            .filter_map(|path| path.strip_prefix(name));
+        let paths = self.all().flatten();
+        let mut rests = paths.filter_map(|path| path.strip_prefix(name).or(path.strip_prefix('*')));
         rests.any(|rest| rest.is_empty() || rest.starts_with('.'))
     }
 
     /// Whether each field only goes by another name, so that `to_json` and reading undo each other.
     pub fn only_renames(&self, rules: &Rules) -> bool {
         let is_name = |(paths, own): (&Paths, &Paths)| {
-            paths == own || matches!(&paths[..], [path] if !path.contains(['.', '@']))
+            paths == own || matches!(&paths[..], [path] if !path.contains(['.', '@', '*']))
         };
         self.all().zip(Self::identity(rules).all()).all(is_name) && self.all().all_unique()
     }
 
     /// The record as a message, with each field at its first path.
-    pub fn to_json(&self, record: &Record) -> Value {
+    pub fn to_json(&self, record: &Record, dates: Dates) -> Value {
         let mut message = Value::Object(Map::new());
         let key = self
             .key
@@ -118,23 +124,25 @@ impl Mapping {
                 }
                 &mut parent[name]
             });
-            *place = plain_json(value);
+            *place = plain_json(value, dates);
         }
         message
     }
 }
 
 /// A value as a producer would send it.
-fn plain_json(value: RawBsonRef) -> Value {
+fn plain_json(value: RawBsonRef, dates: Dates) -> Value {
+    let inner = |value| plain_json(value, dates);
     match value {
-        RawBsonRef::Array(entries) => entries.into_iter().flatten().map(plain_json).collect(),
+        RawBsonRef::Array(entries) => entries.into_iter().flatten().map(inner).collect(),
         RawBsonRef::Document(fields) => {
             let fields = fields.iter().flatten();
-            fields.map(|(f, v)| (f.as_str(), plain_json(v))).collect()
+            fields.map(|(f, v)| (f.as_str(), inner(v))).collect()
         }
-        RawBsonRef::DateTime(time) => {
-            json!(time::rfc_3339(time.timestamp_millis()))
-        }
+        RawBsonRef::DateTime(time) => match (time::rfc_3339(time.timestamp_millis()), dates) {
+            (text, Dates::Text) => json!(text),
+            (text, Dates::Wrapped) => json!({"$date": text}),
+        },
         plain => serde_json::to_value(plain).unwrap_or_default(),
     }
 }

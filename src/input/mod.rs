@@ -1,22 +1,28 @@
-//! Turns message bodies and files into records.
+//! Turns message bodies into records.
 
 mod body;
-pub mod corrections;
 pub mod fields;
-pub mod file;
-mod json;
+pub mod json;
 mod mapping;
 mod path;
+pub mod tally;
 mod time;
 mod tree;
 mod value;
+mod watch;
 
-pub use body::{Labels, charset, is_compressed};
-pub use mapping::Mapping;
+use std::borrow::Cow;
+
+pub use body::{GZIP_MAGIC, Labels, charset, detect, is_compressed};
+pub use mapping::{Dates, Mapping};
+pub use path::BODY;
 pub use tree::Json;
+pub use value::is_absent;
 
-use self::fields::Metadata;
+use self::fields::{Metadata, RecordReader};
+use self::watch::Watch;
 use crate::record::{Reason, Record, Rejection, Rules};
+use crate::telemetry::Metrics;
 
 /// Turns a message's body into clean records, or says why it cannot.
 ///
@@ -27,6 +33,7 @@ pub struct Decoder {
     pub mapping: Mapping,
     identity: Mapping,
     pub max_bytes: usize,
+    watch: Option<Watch>,
 }
 
 /// What a delivery says besides its body.
@@ -36,6 +43,8 @@ pub struct Envelope<'a> {
     /// Whether the body uses the stored field names, so that the mapping does not apply.
     pub is_canonical: bool,
     pub metadata: Metadata<'a>,
+    /// Whether this delivery has been decoded before, so that its fields are already counted.
+    pub is_repeat: bool,
 }
 
 impl Default for Envelope<'_> {
@@ -44,6 +53,7 @@ impl Default for Envelope<'_> {
             labels: Labels::default(),
             is_canonical: false,
             metadata: &|_| None,
+            is_repeat: false,
         }
     }
 }
@@ -63,7 +73,14 @@ impl Decoder {
             rules,
             mapping,
             max_bytes,
+            watch: None,
         }
+    }
+
+    /// Makes it count and log what the records of this input hold.
+    pub fn watched(mut self, input: &str, metrics: &Metrics) -> Self {
+        self.watch = Some(Watch::new(input, metrics, &self.rules));
+        self
     }
 
     /// The body for a person to read, whether or not it can be stored.
@@ -96,7 +113,18 @@ impl Decoder {
         } else {
             &self.mapping
         };
-        let read = self.records(&body, mapping, envelope.metadata, on_drop);
+        let outside = |path: &str| match path.strip_prefix(&BODY[1..]) {
+            Some(path) => body.select(path).map(Cow::into_owned),
+            None => (envelope.metadata)(path),
+        };
+        let mut reader = RecordReader::new(&self.rules, mapping, &outside);
+        let read = records(&body, mapping, &mut reader, on_drop);
+        if let Some(watch) = self.watch.as_ref().filter(|_| !envelope.is_repeat) {
+            watch.count(&reader.tally);
+            if !envelope.is_canonical {
+                watch.judge_paths(&reader.tally, mapping, &self.rules);
+            }
+        }
         read.map_err(
             |rejection| match mapping.root.is_none() && is_celery_envelope(&body) {
                 true => Reason::Invalid.because(CELERY_ADVICE),
@@ -104,38 +132,28 @@ impl Decoder {
             },
         )
     }
+}
 
-    fn records(
-        &self,
-        body: &Json,
-        mapping: &Mapping,
-        metadata: Metadata,
-        on_drop: impl Fn(&str),
-    ) -> Result<Decoded, Rejection> {
-        let roots = match &mapping.root {
-            Some(root) => (body.all_at(root))
-                .ok_or_else(|| fields::missing(std::slice::from_ref(root), body))?,
-            None => vec![body],
-        };
-        let is_one = matches!(roots[..], [root] if !matches!(root, Json::Array(_)));
-        let objects = roots.into_iter().flat_map(|root| match root {
-            Json::Array(entries) => entries,
-            single => std::slice::from_ref(single),
-        });
-        let mut decoded = Decoded::default();
-        for (index, object) in objects.enumerate() {
-            let record = fields::record(object, &self.rules, mapping, metadata);
-            match record.map_err(|why| if is_one { why } else { why.at_index(index) })? {
-                Some(record) => decoded.records.push(record),
-                None => decoded.blocked += 1,
-            }
-            for name in object.names().filter(|name| !mapping.uses(name)) {
-                decoded.dropped_fields += 1;
-                on_drop(name);
-            }
+fn records(
+    body: &Json,
+    mapping: &Mapping,
+    reader: &mut RecordReader,
+    on_drop: impl Fn(&str),
+) -> Result<Decoded, Rejection> {
+    let (objects, is_one) = fields::objects(body, mapping.root.as_deref())?;
+    let mut decoded = Decoded::default();
+    for (index, object) in objects.enumerate() {
+        let record = reader.read(object);
+        match record.map_err(|why| if is_one { why } else { why.at_index(index) })? {
+            Some(record) => decoded.records.push(record),
+            None => decoded.blocked += 1,
         }
-        Ok(decoded)
+        for name in object.names().filter(|name| !mapping.uses(name)) {
+            decoded.dropped_fields += 1;
+            on_drop(name);
+        }
     }
+    Ok(decoded)
 }
 
 const CELERY_ADVICE: &str = "this is a Celery task envelope; give its queue an input with \

@@ -1,6 +1,11 @@
 //! Finds the values at a path in a JSON tree.
 
+use std::borrow::Cow;
+
 use super::Json;
+
+/// Starts a path that is followed from the top of the message, and not from the record.
+pub const BODY: &str = "@body.";
 
 impl Json {
     /// A path is a field's exact name if there is one. Otherwise dots separate names, and a number
@@ -10,6 +15,45 @@ impl Json {
             let mut dots = path.match_indices('.');
             dots.find_map(|(at, _)| self.child(&path[..at])?.at(&path[at + 1..]))
         })
+    }
+
+    /// The value of a field's path. With a `*`, that is a list of all that the path leads to.
+    pub fn select(&self, path: &str) -> Option<Cow<'_, Self>> {
+        if let Some(found) = self.at(path) {
+            return Some(Cow::Borrowed(found));
+        }
+        let mut stars = path
+            .match_indices('*')
+            .map(|(at, _)| (&path[..at], &path[at + 1..]));
+        let (before, after) = stars.find(|(before, after)| {
+            (before.is_empty() || before.ends_with('.'))
+                && (after.is_empty() || after.starts_with('.'))
+        })?;
+        let parent = (before.strip_suffix('.')).map_or(Some(self), |path| self.at(path))?;
+        let children = parent.children()?;
+        let found = children
+            .iter()
+            .filter_map(|child| match after.strip_prefix('.') {
+                Some(rest) => child.select(rest),
+                None => Some(Cow::Borrowed(*child)),
+            });
+        let found: Vec<_> = found.collect();
+        let list: Box<_> = found
+            .iter()
+            .flat_map(|value| value.entries())
+            .cloned()
+            .collect();
+        // Only lists that were sent empty give `[]`, which would erase a stored value.
+        let was_sent_empty = found.len() == children.len() && matches!(parent, Self::Array(_));
+        (!list.is_empty() || was_sent_empty).then_some(Cow::Owned(Self::Array(list)))
+    }
+
+    fn children(&self) -> Option<Vec<&Self>> {
+        match self {
+            Self::Array(entries) => Some(entries.iter().collect()),
+            Self::Object(fields) => Some(fields.iter().map(|(_, value)| value).collect()),
+            _ => None,
+        }
     }
 
     fn child(&self, name: &str) -> Option<&Self> {
@@ -27,9 +71,8 @@ impl Json {
         let (name, rest) = path
             .split_once('.')
             .map_or((path, None), |(n, r)| (n, Some(r)));
-        let children: Vec<_> = match (name, self) {
-            ("*", Self::Array(entries)) => entries.iter().collect(),
-            ("*", Self::Object(fields)) => fields.iter().map(|(_, value)| value).collect(),
+        let children = match name {
+            "*" => self.children()?,
             _ => vec![self.child(name)?],
         };
         let Some(rest) = rest else {

@@ -7,6 +7,7 @@ use proptest::{collection, sample};
 use serde_json::{Value, json};
 
 use super::*;
+use crate::file;
 use crate::record::RecordSettings;
 
 fn decoder(settings: Value) -> Decoder {

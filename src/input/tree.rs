@@ -7,8 +7,6 @@ use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Number, Value};
 
-use crate::record::text;
-
 #[derive(Clone, Serialize)]
 #[serde(untagged)]
 pub enum Json {
@@ -30,12 +28,23 @@ impl Json {
             .map(|(_, value)| value)
     }
 
-    /// Whether it is null or blank text, both of which count as absent.
-    pub fn is_blank(&self) -> bool {
+    /// The entries of a list. Any other value counts as a list of one.
+    pub fn entries(&self) -> &[Self] {
         match self {
-            Self::String(text) => text.chars().all(text::is_padding),
-            other => matches!(other, Self::Null),
+            Self::Array(entries) => entries,
+            single => std::slice::from_ref(single),
         }
+    }
+
+    /// Roughly its bytes in memory.
+    pub fn size(&self) -> usize {
+        let of_field = |(name, value): &(Box<str>, Self)| name.len() + value.size();
+        size_of::<Self>()
+            + match self {
+                Self::String(text) => text.len(),
+                Self::Array(entries) => entries.iter().map(Self::size).sum(),
+                _ => self.fields().iter().map(of_field).sum(),
+            }
     }
 
     /// An object that stands for a list, as PHP and pandas write them.

@@ -118,7 +118,6 @@ impl Corrections {
 
     /// What becomes of a field's value, or of one entry: `None` if no correction applies, and
     /// `Some(None)` if nothing is left. A replacement has the field's type.
-    #[allow(dead_code)]
     pub fn value(&self, row: usize, value: RawBsonRef) -> Option<Option<RawBson>> {
         match value {
             RawBsonRef::Array(list) => {

@@ -9,9 +9,10 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use crate::amqp::{AmqpSettings, Broker};
+use crate::file::corrections;
 use crate::http::{HttpConfig, HttpSettings};
 use crate::ingest::{Input, InputSettings, WorkerSettings};
-use crate::input::{self, Decoder, Mapping};
+use crate::input::{Decoder, Mapping};
 use crate::mongo::{MongoConfig, MongoSettings};
 use crate::record::{RecordSettings, Rules};
 use crate::store::Store;
@@ -69,7 +70,7 @@ impl Settings {
     /// Separate from `load`, so that a half-edited corrections file cannot fail `health` or `lock`.
     pub fn load_corrections(&mut self) -> anyhow::Result<()> {
         if let Some(path) = &self.corrections_file {
-            let read = input::corrections::read(path, &self.rules);
+            let read = corrections::read(path, &self.rules);
             let context = || format!("record.corrections_file {}", path.display());
             self.rules.corrections = read.with_context(context)?.into();
         }

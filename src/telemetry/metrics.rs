@@ -1,4 +1,4 @@
-//! Every exported metric. Label values are fixed words or input names, never text from a message.
+//! Every exported metric. Label values are fixed words or come from the settings, never text from a message.
 
 use std::sync::Arc;
 
@@ -17,6 +17,7 @@ pub struct Metrics {
     reasons: Vec<&'static str>,
     acked_by_input: IntCounterVec,
     rejected_by_input: IntCounterVec,
+    field_values: IntCounterVec,
     depths: IntGaugeVec,
     pub waiting: IntGauge,
     pub inserted: IntCounter,
@@ -112,6 +113,11 @@ impl Metrics {
                 "Messages moved to a dead queue, by input.",
                 &["input", "reason"],
             )?,
+            field_values: counters(
+                "field_values_total",
+                "Records in which a field was present, absent or invalid.",
+                &["input", "field", "outcome"],
+            )?,
             depths: register(
                 &registry,
                 IntGaugeVec::new(
@@ -168,6 +174,10 @@ impl Metrics {
             work_depth: self.depths.with_label_values(&[name, "work"]),
             dead_depth: self.depths.with_label_values(&[name, "dead"]),
         }
+    }
+
+    pub fn field_values(&self, input: &str, field: &str, outcome: &str) -> IntCounter {
+        (self.field_values).with_label_values(&[input, field, outcome])
     }
 
     pub fn track_in_flight(&self) -> InFlight {

@@ -8,4 +8,5 @@ mod roots;
 mod support;
 mod tables;
 mod text;
+mod values;
 mod workbooks;

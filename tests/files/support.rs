@@ -70,14 +70,45 @@ pub fn dry_run_with(
             .replace('.', "__")
             .to_uppercase()
     };
-    let output = Command::new(env!("CARGO_BIN_EXE_company-worker"))
-        .args(["publish", "--dry-run", "-"])
+    let variables = settings.iter().map(|(name, value)| (variable(name), value));
+    run(command()
+        .arg("-")
         .args(options)
-        .env_clear()
-        .envs(settings.iter().map(|(name, value)| (variable(name), value)))
-        .stdin(input)
-        .output()
-        .unwrap();
+        .envs(variables)
+        .stdin(input))
+}
+
+/// With a settings file, on a file in `tests/data/files/values`.
+pub fn dry_run_file(toml: &str, file: &str, options: &[&str]) -> Output {
+    let mut settings = tempfile::NamedTempFile::new().unwrap();
+    settings.write_all(toml.as_bytes()).unwrap();
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/files/values");
+    let mut command = command();
+    command.arg(file).args(options).current_dir(folder);
+    run(command.arg("--config").arg(settings.path()))
+}
+
+/// With a settings file.
+pub fn dry_run_under(toml: &str, content: impl AsRef<[u8]>, options: &[&str]) -> Output {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(content.as_ref()).unwrap();
+    dry_run_file(toml, file.path().to_str().unwrap(), options)
+}
+
+/// `TEST_BINARY` names another build, to show that a new test fails on it.
+fn command() -> Command {
+    let other = std::env::var("TEST_BINARY");
+    let mut command = Command::new(
+        other
+            .as_deref()
+            .unwrap_or(env!("CARGO_BIN_EXE_company-worker")),
+    );
+    command.args(["publish", "--dry-run"]).env_clear();
+    command
+}
+
+fn run(command: &mut Command) -> Output {
+    let output = command.output().unwrap();
     Output {
         code: output.status.code(),
         stdout: String::from_utf8(output.stdout).unwrap(),

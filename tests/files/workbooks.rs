@@ -1,9 +1,9 @@
-use std::io::{self, Cursor, Read};
+use std::io::{Cursor, Write};
 
 use serde_json::json;
 use zip::write::{SimpleFileOptions, ZipWriter};
 
-use crate::support::{assert_mentions, dry_run, dry_run_with, fixture};
+use crate::support::{assert_mentions, dry_run, dry_run_under, dry_run_with, fixture};
 
 #[test]
 fn cells_keep_their_meaning_in_both_formats() {
@@ -43,19 +43,93 @@ fn a_far_cell_is_read_or_refused_without_filling_the_space_before_it() {
     dry_run(fixture("far-cell.xls"), &[]).is_refused("4000000 cells");
 }
 
-fn archive(name: &str, size: u64) -> Vec<u8> {
+#[test]
+fn numbers_and_dates_in_cells_do_not_depend_on_how_text_is_read() {
+    let settings = "[record]\nthousands_separator = '.'\ndate_formats = ['%Y-%d-%m']\n\
+        merge.capital = { rule = 'max', type = 'number' }\n\
+        merge.listed = { rule = 'min', type = 'date' }";
+    for file in ["typed.xlsx", "typed.ods"] {
+        let rows = dry_run_under(settings, fixture(file), &[]).exits(0).rows();
+        let values: Vec<_> = rows
+            .iter()
+            .map(|r| json!([r["capital"], r["listed"]]))
+            .collect();
+        let day = "2023-05-01T00:00:00Z";
+        assert_eq!(values, [json!([1.234, day]), json!([1234, day])]);
+    }
+}
+
+#[test]
+fn a_placeholder_draws_a_warning_and_merged_and_hidden_cells_are_read_as_saved() {
+    let sheet = |name| dry_run(fixture("typed.xlsx"), &["--sheet", name]).exits(0);
+    assert_mentions(
+        &sheet("Placeholder").stderr,
+        &["line 2", "`name`", "placeholder"],
+    );
+    let expected = [
+        json!({"name": "Example One Ltd", "abbs": ["One"]}),
+        json!({"name": "Example Hidden Ltd"}),
+    ];
+    assert_eq!(sheet("Merged").rows(), expected);
+}
+
+fn archive_of(files: &[(&str, &[u8])]) -> Vec<u8> {
     let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
     let options = SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored);
-    archive.start_file(name, options).unwrap();
-    io::copy(&mut io::repeat(b' ').take(size), &mut archive).unwrap();
+    for (name, content) in files {
+        archive.start_file(name, options).unwrap();
+        archive.write_all(content).unwrap();
+    }
     archive.finish().unwrap().into_inner()
+}
+
+fn archive(name: &str, size: usize) -> Vec<u8> {
+    archive_of(&[(name, &vec![b' '; size])])
+}
+
+#[test]
+fn an_archive_of_one_file_is_that_file() {
+    let table = &b"name\nExample One Ltd\nExample Two Ltd"[..];
+    for content in [table, &fixture("list.xlsx")] {
+        let zip = archive_of(&[
+            ("d/", b""),
+            ("d/list", content),
+            ("__MACOSX/d/._list", b"x"),
+        ]);
+        assert_eq!(
+            dry_run(zip, &[]).exits(0).names(),
+            ["Example One Ltd", "Example Two Ltd"]
+        );
+    }
+    dry_run(archive_of(&[("a", table), ("b", table)]), &[]).is_refused("2 files");
+    let inner = archive_of(&[("a", table)]);
+    dry_run(archive_of(&[("a.zip", &inner)]), &[]).is_refused("unpack it");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_small_workbook_that_would_fill_the_memory_is_refused() {
+    let content = format!(
+        "<table:table table:name='a'><table:table-row table:number-rows-repeated='1000'>\
+        <table:table-cell table:number-columns-repeated='10' office:string-value='{}'/>\
+        </table:table-row></table:table>",
+        "x".repeat(30_000)
+    );
+    let workbook = archive_of(&[
+        (
+            "mimetype",
+            b"application/vnd.oasis.opendocument.spreadsheet",
+        ),
+        ("META-INF/manifest.xml", b""),
+        ("content.xml", content.as_bytes()),
+    ]);
+    dry_run(workbook, &[]).is_refused("MiB of memory");
 }
 
 #[test]
 fn what_is_too_large_damaged_or_no_workbook_is_refused() {
     dry_run(archive("xl/workbook.xml", 50 << 20), &[]).is_refused("over 50 MiB");
-    dry_run(archive("list.csv", 1), &[]).is_refused("unpack it");
-    dry_run(archive("content.xml", 1), &[]).is_refused("OpenDocument");
+    dry_run(archive("xl/workbook.bin", 1), &[]).is_refused(".xlsb");
 
     let mut inflating = archive("xl/workbook.xml", 1);
     let directory = inflating.windows(4).position(|mark| mark == b"PK\x01\x02");

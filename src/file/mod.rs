@@ -1,10 +1,14 @@
-//! Streams the records of a file, telling its format from its content.
+//! Streams the records of a file, telling its format from its content. This serves `publish` and the
+//! corrections file, and never a delivery.
 
 pub mod advice;
+mod cell;
 mod columns;
+pub mod corrections;
 mod csv;
 mod decode;
 mod delimited;
+mod envelope;
 mod foreign;
 mod header;
 mod json_rows;
@@ -13,10 +17,9 @@ mod list_cell;
 mod records;
 mod root;
 mod scanner;
-mod sheet;
 mod split;
 mod table;
-mod workbook;
+pub mod workbook;
 
 use std::io::{self, Cursor, Read};
 
@@ -28,8 +31,8 @@ use serde_json::Value;
 pub use self::columns::{Column, Role, columns};
 pub use self::records::{records, unwrap_numbers};
 pub use self::split::split_lists;
-use super::Json;
-use super::body::GZIP_MAGIC;
+use self::workbook::Content;
+use crate::input::{GZIP_MAGIC, Json};
 use crate::record::{Reason, Rejection};
 
 const SAMPLE_BYTES: u64 = 64 * 1024;
@@ -58,8 +61,16 @@ pub type Values<'a> = Box<dyn Iterator<Item = io::Result<Row<Value>>> + 'a>;
 /// Streams a JSON object for each row. A table's objects hold only the wanted columns.
 ///
 /// A bad row is an error in its `Row`, and reading goes on. The objects are not yet validated as
-/// records. A workbook is read into memory whole.
+/// records.
 pub fn objects<'a>(input: impl Read + 'a, options: &'a Options) -> anyhow::Result<Values<'a>> {
+    read(Box::new(input), options, false)
+}
+
+fn read<'a>(
+    input: Box<dyn Read + 'a>,
+    options: &'a Options,
+    is_in_archive: bool,
+) -> anyhow::Result<Values<'a>> {
     let (magic, input) = peek(input, MAGIC_BYTES)?;
     let input: Box<dyn Read> = match magic.starts_with(GZIP_MAGIC) {
         true => Box::new(MultiGzDecoder::new(input)),
@@ -73,9 +84,17 @@ pub fn objects<'a>(input: impl Read + 'a, options: &'a Options) -> anyhow::Resul
     let (magic, input) = peek(input, MAGIC_BYTES)?;
     if let Some(what) = foreign::binary(&magic) {
         bail!(what);
-    } else if let Some(format) = workbook::Format::of(&magic) {
-        ignore(options.root, "--root", "JSON");
-        return workbook::read(input, format, options);
+    } else if workbook::has_magic(&magic) {
+        return match workbook::open(input, options)? {
+            Content::Sheet(rows) => {
+                ignore(options.root, "--root", "JSON");
+                Ok(rows)
+            }
+            Content::File(_) if is_in_archive => {
+                bail!("this archive holds another; unpack it first")
+            }
+            Content::File(file) => read(file, options, true),
+        };
     }
     ignore(options.sheet, "--sheet", "a workbook");
 
@@ -104,7 +123,12 @@ fn requiring<'a>(columns: &'a [Column], mut rows: Values<'a>) -> Values<'a> {
             && !unseen.is_empty()
         {
             let object = Json::from(value.clone());
-            unseen.retain(|column| column.titles.iter().all(|path| object.at(path).is_none()));
+            unseen.retain(|column| {
+                column
+                    .titles
+                    .iter()
+                    .all(|path| object.select(path).is_none())
+            });
         }
         let complaint = |column: &Column| {
             let why = format!("no record has the field {}", column.quoted());

@@ -8,9 +8,9 @@ use serde_json::Value;
 use super::lines::Lines;
 use super::root::Walker;
 use super::scanner::Scanner;
-use super::{Options, Row, Values, foreign, row_text};
+use super::{Options, Row, Values, envelope, foreign, row_text};
 use crate::input::json;
-use crate::record::{Reason, text};
+use crate::record::{Reason, Rejection, text};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Layout {
@@ -60,60 +60,69 @@ pub fn layout(sample: &str, has_root: bool) -> Option<Layout> {
 }
 
 pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> Values<'a> {
-    let max_bytes = options.max_row_bytes;
+    let (max_bytes, outside) = (options.max_row_bytes, envelope::paths(options.columns));
+    // What is outside the records may come after them, so each top-level value is then read whole.
+    let is_whole = !outside.is_empty();
     let rows: Box<dyn Iterator<Item = _>> = match (options.root, layout) {
-        (Some(root), _) => {
+        (Some(root), _) if !is_whole => {
             let scanner = Scanner::new(input, max_bytes, layout == Layout::Lines);
             Box::new(Walker::new(scanner, root))
         }
-        (None, Layout::Lines) => Box::new(Lines::new(input, max_bytes)),
-        (None, Layout::Free) => {
+        (_, Layout::Lines) => Box::new(Lines::new(input, max_bytes)),
+        (_, Layout::Free) => {
             let (mut scanner, mut in_array) = (Scanner::new(input, max_bytes, false), false);
-            let next = move || next_free(&mut scanner, &mut in_array).transpose();
+            let next = move || next_free(&mut scanner, &mut in_array, is_whole).transpose();
             Box::new(std::iter::from_fn(next))
         }
     };
-    let advise = |Row { line, content }: Row<Vec<u8>>| {
-        let content = content.map_err(|why| match (why.reason, options.root) {
-            (Reason::TooLarge, None) => Reason::TooLarge.because(format!(
-                "{}; if it holds many records, say where with --root",
-                why.detail
-            )),
+    let advice = match options.root {
+        _ if is_whole => "; a path with @body needs each top-level value to fit",
+        Some(_) => "",
+        None => "; if it holds many records, say where with --root",
+    };
+    let values = rows.filter_map_ok(move |Row { line, content }| {
+        let content = content.map_err(|why| match why.reason {
+            Reason::TooLarge => why.reason.because(why.detail + advice),
             _ => why,
         });
-        Row { line, content }
-    };
-    Box::new(rows.map_ok(advise).map_ok(parse).flatten_ok())
+        let content = content.and_then(|bytes| parse(&bytes)).transpose()?;
+        Some(Row { line, content })
+    });
+    if is_whole {
+        let records = move |row| envelope::rows(row, options.root, &outside);
+        return Box::new(values.map_ok(records).flatten_ok());
+    }
+    Box::new(values.map_ok(entries).flatten_ok())
 }
 
-/// An array gives a row for each entry, and a blank row gives none.
-fn parse(Row { line, content }: Row<Vec<u8>>) -> Vec<Row<Value>> {
-    let parsed = content.and_then(
-        |bytes| match row_text(&bytes)?.trim_matches(text::is_padding) {
-            "" => Ok(Value::Array(Vec::new())),
-            text => json::parse(text.strip_suffix(',').unwrap_or(text)).map_err(|broken| {
-                foreign::not_json(text).map_or(broken, |what| Reason::Malformed.because(what))
-            }),
-        },
-    );
-    let contents = match parsed {
-        Ok(Value::Array(entries)) => entries.into_iter().map(Ok).collect(),
+/// `None` for a blank row.
+fn parse(bytes: &[u8]) -> Result<Option<Value>, Rejection> {
+    match row_text(bytes)?.trim_matches(text::is_padding) {
+        "" => Ok(None),
+        text => (json::parse(text.strip_suffix(',').unwrap_or(text)).map(Some)).map_err(|broken| {
+            foreign::not_json(text).map_or(broken, |what| Reason::Malformed.because(what))
+        }),
+    }
+}
+
+/// An array gives a row for each entry.
+fn entries(Row { line, content }: Row<Value>) -> impl Iterator<Item = Row<Value>> {
+    let entries = content.map(|value| match value {
+        Value::Array(entries) => entries,
         single => vec![single],
-    };
-    contents
-        .into_iter()
-        .map(|content| Row { line, content })
-        .collect()
+    });
+    (std::iter::once(entries).flatten_ok()).map(move |content| Row { line, content })
 }
 
 /// The next entry of an array at the top of the file, or the next value outside one.
 fn next_free(
     scanner: &mut Scanner<impl Read>,
     in_array: &mut bool,
+    keeps_arrays: bool,
 ) -> io::Result<Option<Row<Vec<u8>>>> {
     loop {
         match scanner.peek()? {
-            Some(b'[') if !*in_array => *in_array = true,
+            Some(b'[') if !*in_array && !keeps_arrays => *in_array = true,
             Some(b']') => *in_array = false,
             Some(byte) if byte == b',' || byte.is_ascii_whitespace() => {}
             Some(_) => return scanner.value().map(Some),

@@ -11,7 +11,7 @@ const QUOTES: [char; 2] = ['"', '\''];
 /// Parses a list in JSON or Python syntax. `None` for plain text, such as `[ST]`. A collection in
 /// any other syntax is rejected, since it would be stored for good as a single value.
 pub fn parse(field: &str, cell: &str, role: Role) -> Result<Option<Value>, Rejection> {
-    if matches!(role, Role::Text | Role::Number) {
+    if role == Role::Text {
         return Ok(None);
     }
     let parse = || json::parse(cell).or_else(|_| json::parse::<Value>(&python_as_json(cell)));

@@ -3,7 +3,8 @@
 use mongodb::bson::DateTime;
 use serde_json::Value;
 
-use crate::input::{Json, Mapping, fields, json};
+use crate::input::fields::{self, RecordReader};
+use crate::input::{Json, is_absent, json};
 use crate::record::{Record, Rejection, Rules};
 
 /// The records in one object, or none if its name is blocked. A document exported from the
@@ -12,10 +13,10 @@ use crate::record::{Record, Rejection, Rules};
 pub fn records(
     object: &Json,
     rules: &Rules,
-    mapping: &Mapping,
+    reader: &mut RecordReader,
     default_stamp: Option<DateTime>,
 ) -> Result<Vec<Record>, Rejection> {
-    let Some(whole) = fields::record(object, rules, mapping, &|_| None)? else {
+    let Some(whole) = reader.read(object)? else {
         return Ok(Vec::new());
     };
     if whole.observed_at.is_some() || whole.updates.is_empty() {
@@ -27,7 +28,7 @@ pub fn records(
     }
     let stamp_of = |row: usize| {
         let path = rules.table[row].own_stamp()?.as_str();
-        let time = object.at(path).filter(|time| !time.is_blank());
+        let time = object.at(path).filter(|time| !is_absent(time, None, rules));
         Some(
             time.map(|time| fields::stamp(path, time, rules))
                 .transpose(),
@@ -57,8 +58,7 @@ pub fn records(
 
 /// mongoexport's canonical form writes 360 as `{"$numberInt": "360"}`.
 pub fn unwrap_numbers(value: &mut Value) {
-    let kinds = ["$numberInt", "$numberLong", "$numberDouble"];
-    let digits = kinds.iter().find_map(|kind| value.get(*kind)?.as_str());
+    let digits = (json::NUMBER_WRAPPERS.iter()).find_map(|kind| value.get(*kind)?.as_str());
     match (digits.and_then(|digits| json::parse(digits).ok()), value) {
         (Some(number), value) => *value = number,
         (None, Value::Array(entries)) => entries.iter_mut().for_each(unwrap_numbers),

@@ -7,7 +7,8 @@ use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::{Options, SAMPLE_BYTES, peek};
-use crate::input::body::detect;
+use crate::input::detect;
+use crate::record::text;
 
 type Text<'a> = Box<dyn Read + 'a>;
 
@@ -15,7 +16,7 @@ pub fn to_utf8<'a>(input: impl Read + 'a, options: &'a Options) -> io::Result<Te
     let (head, input) = peek(input, 4096)?;
     let marked = Encoding::for_bom(&head).map(|(encoding, _)| encoding);
     let known = (marked.or(options.encoding))
-        .or_else(|| bare_utf16(&head).inspect(|encoding| announce(encoding, options)));
+        .or_else(|| bare_utf16(&head).inspect(|encoding| announce(encoding, &head, options)));
     Ok(match known {
         Some(encoding) => decoding(input, encoding),
         None => Box::new(Undecided {
@@ -68,18 +69,29 @@ impl Read for Undecided<'_> {
                 true => UTF_8,
                 false => options.fallback_encoding.unwrap_or_else(|| detect(&sample)),
             };
-            announce(encoding, options);
+            announce(encoding, &sample, options);
             (self.input, self.options) = (BufReader::new(decoding(rest, encoding)), None);
         }
         self.input.read(out)
     }
 }
 
-fn announce(encoding: &'static Encoding, options: &Options) {
-    if encoding != UTF_8 {
-        let name = encoding.name().to_uppercase();
-        (options.remark)(format!("read as {name}; if that is wrong, use --encoding"));
+/// Quotes some text, so that the user can see whether the charset is right.
+fn announce(encoding: &'static Encoding, sample: &[u8], options: &Options) {
+    if encoding == UTF_8 {
+        return;
     }
+    let (text, _) = encoding.decode_without_bom_handling(sample);
+    let first = text.find(|c: char| !c.is_ascii()).unwrap_or(0);
+    let word = text[..first].trim_end_matches(|c: char| c.is_ascii_alphabetic());
+    let line = text[word.len().max(first.saturating_sub(20))..]
+        .split(['\n', '\r'])
+        .next();
+    (options.remark)(format!(
+        "read as {}, as in {:?}; if that is wrong, use --encoding",
+        encoding.name().to_uppercase(),
+        text::excerpt(line.unwrap_or_default(), 60)
+    ));
 }
 
 /// Needed because the charset detector would rule out UTF-8 for a single damaged row.

@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow, ensure};
 use itertools::Itertools;
 use serde_json::Value;
 
-use super::file::{self, Column, Options, Row};
+use super::{Column, Options, Row, objects};
 use crate::record::{Correction, Corrections, Rules};
 
 const MAX_ROW_BYTES: usize = 64 << 10;
@@ -31,7 +31,7 @@ pub fn read(path: &Path, rules: &Rules) -> anyhow::Result<Corrections> {
         metadata.len() > 0 || !metadata.is_file(),
         "the file is empty; it needs at least the header field,from,to"
     );
-    let corrections = Corrections::new(file::objects(input, &options)?.map(correction), rules)?;
+    let corrections = Corrections::new(objects(input, &options)?.map(correction), rules)?;
     if let Some(doubt) = short_rows(&corrections) {
         tracing::warn!(file = %path.display(), "{doubt}");
     }

@@ -10,13 +10,13 @@ pub struct Column {
     /// Alternative titles or paths for the field.
     pub titles: Vec<String>,
     pub role: Role,
+    pub value_type: Option<ValueType>,
     pub is_required: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Text,
-    Number,
     /// Text, or a list of one.
     Name,
     List,
@@ -35,6 +35,7 @@ impl Column {
         Self {
             titles: vec![title.into()],
             role: Role::Text,
+            value_type: None,
             is_required: true,
         }
     }
@@ -58,30 +59,41 @@ impl Column {
 
 /// The columns of all fields, the key's first. The key and the fields in `required` must exist.
 pub fn columns(rules: &Rules, mapping: &Mapping, required: &[&str]) -> Vec<Column> {
-    let column = |field: &str, titles: &[String], role| Column {
+    let column = |field: &str, titles: &[String], role, value_type| Column {
         titles: titles.to_vec(),
         role,
+        value_type,
         is_required: required.contains(&field) || rules.key.iter().any(|part| part == field),
     };
+    let time = || Some(ValueType::Date(rules.calendar.clone()));
     let mut columns = Vec::new();
     for (field, paths) in rules.key.iter().zip(&mapping.key) {
         let role = match field.as_str() {
             NAME => Role::Name,
             _ => Role::Text,
         };
-        columns.push(column(field, paths, role));
+        columns.push(column(field, paths, role, None));
     }
     for (field, paths) in rules.table.iter().zip(&mapping.table) {
         let role = match field.path.as_str() {
             ABBS => Role::ShortNames,
-            _ if field.is_built_in() || field.rule.collects() => Role::List,
-            _ if matches!(field.value_type, Some(ValueType::Number(_))) => Role::Number,
+            _ if field.is_list() => Role::List,
             _ => Role::Text,
         };
-        columns.push(column(field.path.as_str(), paths, role));
+        columns.push(column(
+            field.path.as_str(),
+            paths,
+            role,
+            field.value_type.clone(),
+        ));
         let stamp = field.own_stamp().map(|path| path.as_str());
-        columns.extend(stamp.map(|path| column(path, &[path.into()], Role::Text)));
+        columns.extend(stamp.map(|path| column(path, &[path.into()], Role::Text, time())));
     }
-    columns.push(column(OBSERVED_AT, &mapping.observed_at, Role::Text));
+    columns.push(column(
+        OBSERVED_AT,
+        &mapping.observed_at,
+        Role::Text,
+        time(),
+    ));
     columns
 }

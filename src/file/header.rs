@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 
 use super::Column;
-use super::table::Cell;
+use super::cell::Cell;
 use crate::record::text;
 
 /// How many leading rows are searched for the header.

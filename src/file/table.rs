@@ -4,52 +4,24 @@ use std::io;
 
 use anyhow::{bail, ensure};
 use itertools::Itertools;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
+use super::cell::{Cell, Kind};
 use super::header::{Header, plain};
 use super::{Column, Options, Role, Row, Values, list_cell};
-use crate::record::{Reason, Rejection, text};
-
-/// A cell that is not blank. A row holds only these, in the order of their columns.
-#[derive(Clone)]
-pub struct Cell {
-    pub column: u32,
-    pub text: Box<str>,
-    /// Rejects the row only if this column is read.
-    pub fault: Option<Fault>,
-}
-
-#[derive(Clone, Copy, Debug, thiserror::Error)]
-pub enum Fault {
-    #[error("is a formula's error and no value")]
-    Formula,
-    #[error("is a formula with no saved result; open the workbook and save it again")]
-    NotCalculated,
-    #[error("is a number of over 15 digits, which a workbook rounds; enter it as text")]
-    Rounded,
-}
-
-impl Cell {
-    pub fn new(column: u32, text: &str) -> Option<Self> {
-        let text = text.trim_matches(text::is_padding);
-        (!text.is_empty()).then(|| Self {
-            column,
-            text: text.into(),
-            fault: None,
-        })
-    }
-}
+use crate::record::{Reason, Rejection, ValueType, text};
 
 /// A wanted title that the header has.
 struct Found<'a> {
     title: &'a str,
-    role: Role,
+    column: &'a Column,
     named: Option<u32>,
     numbered: Vec<u32>,
+    is_warned_of: bool,
 }
 
-/// A row's cells, and whether they line up with the header, which matters only in a row of data.
-pub type ValidatedRow = Row<(Vec<Cell>, Result<(), Rejection>)>;
+/// A row's cells, and its width if they line up with the header, which matters only in a row of data.
+pub type ValidatedRow = Row<(Vec<Cell>, Result<usize, Rejection>)>;
 
 pub fn objects<'a>(
     header: &Header,
@@ -81,7 +53,12 @@ pub fn objects<'a>(
             }
             _ => {}
         }
-        let content = content.and_then(|(cells, fit)| fit.and_then(|()| object(&cells, &found)));
+        let content = content.and_then(|(cells, width)| {
+            for warning in found.iter_mut().filter_map(|field| field.warning(&cells)) {
+                (options.remark)(format!("line {line}: {warning}"));
+            }
+            object(&cells, width?, &found)
+        });
         Ok(Some(Row { line, content }))
     });
     Ok(Box::new(without_total(rows.flatten_ok(), options.columns)))
@@ -137,9 +114,10 @@ fn locate<'a>(
         );
         found.push(Found {
             title,
-            role: column.role,
+            column,
             named: named.first().copied(),
             numbered: header.numbered(title),
+            is_warned_of: false,
         });
     }
     if found.is_empty() {
@@ -169,35 +147,69 @@ fn plain_cells(cells: &[Cell]) -> impl Iterator<Item = String> {
     cells.filter(|cell| !cell.is_empty())
 }
 
-fn object(cells: &[Cell], found: &[Found]) -> Result<Value, Rejection> {
+/// A row that ends before a column has no such field.
+fn object(cells: &[Cell], width: usize, found: &[Found]) -> Result<Value, Rejection> {
     let mut object = Map::new();
     for field in found {
-        if !object.contains_key(field.title) {
+        let is_there = field.columns().any(|column| (column as usize) < width);
+        if is_there && !object.contains_key(field.title) {
             object.insert(field.title.into(), field.read(cells)?);
         }
     }
     Ok(object.into())
 }
 
+fn cell_at(cells: &[Cell], column: u32) -> Option<&Cell> {
+    let place = cells.binary_search_by_key(&column, |cell| cell.column);
+    cells.get(place.ok()?)
+}
+
 impl Found<'_> {
+    fn columns(&self) -> impl Iterator<Item = u32> {
+        self.named.iter().chain(&self.numbered).copied()
+    }
+
+    /// Once, for a 0 where no number belongs.
+    fn warning(&mut self, cells: &[Cell]) -> Option<String> {
+        if self.is_warned_of || self.column.role == Role::Text {
+            return None;
+        }
+        let is_zero =
+            |column| cell_at(cells, column).is_some_and(|c| c.kind == Kind::FormulaOfZero);
+        let has_zero = self.columns().any(is_zero);
+        self.is_warned_of = has_zero;
+        has_zero.then(|| {
+            format!(
+                "`{}` is a formula whose saved result is 0, which may be a placeholder; open the \
+                 workbook, recalculate it and save it again",
+                self.title
+            )
+        })
+    }
+
     fn read(&self, cells: &[Cell]) -> Result<Value, Rejection> {
         let title = self.title;
-        let text_at = |column: u32| {
-            let place = cells.binary_search_by_key(&column, |cell| cell.column);
-            let Cell { text, fault, .. } = &cells[place.ok()?];
-            Some(match fault {
-                Some(fault) => Err(Reason::Invalid.because(format!("`{title}` ({text}) {fault}"))),
-                None => Ok(&**text),
+        let value_at = |column: u32| {
+            let Cell { text, kind, .. } = cell_at(cells, column)?;
+            Some(match (kind, &self.column.value_type) {
+                (Kind::Bad(fault), _) => {
+                    Err(Reason::Invalid.because(format!("`{title}` ({text}) {fault}")))
+                }
+                (Kind::Date, Some(ValueType::Date(_))) => Ok(json!({"$date": text})),
+                (Kind::Fraction, Some(ValueType::Number(_))) => Ok(text.parse::<f64>().ok().into()),
+                _ => Ok(Value::from(&**text)),
             })
         };
-        let text = self.named.and_then(text_at).unwrap_or(Ok(""))?;
-        let whole = list_cell::parse(title, text, self.role)?.unwrap_or_else(|| text.into());
-        let entries = self.numbered.iter().copied().filter_map(text_at);
-        let entries: Vec<Value> = entries.map_ok(Value::from).try_collect()?;
+        let cell = self.named.and_then(value_at).unwrap_or(Ok("".into()))?;
+        let is_blank = cell == "";
+        let list = list_cell::parse(title, cell.as_str().unwrap_or_default(), self.column.role)?;
+        let whole = list.unwrap_or(cell);
+        let entries = self.numbered.iter().copied().filter_map(value_at);
+        let entries: Vec<Value> = entries.try_collect()?;
         Ok(match whole {
             whole if entries.is_empty() => whole,
             Value::Array(first) => [first, entries].concat().into(),
-            _ if text.is_empty() => entries.into(),
+            _ if is_blank => entries.into(),
             whole => [vec![whole], entries].concat().into(),
         })
     }

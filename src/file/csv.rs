@@ -5,10 +5,10 @@ use std::io::Read;
 use anyhow::{Context, ensure};
 use itertools::Itertools;
 
+use super::cell::{Cell, Kind};
 use super::delimited::Cells;
 use super::header::{self, Header, MAX_TITLE_ROWS};
-use super::table::{self, Cell};
-use super::{Options, Row, Values};
+use super::{Options, Row, Values, table};
 use crate::record::{Reason, Rejection};
 
 const DELIMITERS: [char; 4] = [',', '\t', ';', '|'];
@@ -65,18 +65,22 @@ fn cells(texts: &[String]) -> Vec<Cell> {
     let cell = |(column, text): (u32, &String)| {
         // Exports for Excel write ="000001" so that it keeps the zeros.
         let formula = text.strip_prefix("=\"").and_then(|t| t.strip_suffix('"'));
-        Cell::new(column, formula.filter(|t| !t.contains('"')).unwrap_or(text))
+        Cell::new(
+            column,
+            formula.filter(|t| !t.contains('"')).unwrap_or(text),
+            Kind::Text,
+        )
     };
     (0..).zip(texts).filter_map(cell).collect()
 }
 
-fn validate_width(count: usize, width: usize) -> Result<(), Rejection> {
+fn validate_width(count: usize, width: usize) -> Result<usize, Rejection> {
     Err(Reason::Malformed.because(match count {
         1 if width > 1 => "the row has no delimiter, so it may be a note and not a company".into(),
         // Even a blank extra cell is an error: a stray delimiter may have shifted the others.
         _ if count > width => format!(
             "the row has {count} cells and the header {width}; quote a cell that holds the delimiter"
         ),
-        _ => return Ok(()),
+        _ => return Ok(count),
     }))
 }
