@@ -53,6 +53,9 @@ impl Url {
             ConnectionString::parse(format!("{base}?{}", pairs.join("&")))
         };
         let (mut options, mut ignored) = (split(query)?, Vec::new());
+        if options.iter().any(UrlOption::turns_tls_off) {
+            options.retain(|option| !option.is_moot_without_tls());
+        }
         let verifies_nothing = options.iter().any(UrlOption::turns_verification_off);
         options.retain_mut(|option| option.translate(verifies_nothing));
         ignored.extend(options.extract_if(.., |option| option.is_unused()));
@@ -136,6 +139,21 @@ impl UrlOption<'_> {
         SECURITY_WORDS.iter().any(|word| self.key.contains(word))
     }
 
+    fn turns_tls_off(&self) -> bool {
+        ["tls", "ssl"].contains(&&*self.key) && self.value == "false"
+    }
+
+    /// Tools write these switches with their defaults, whether or not TLS is on.
+    fn is_moot_without_tls(&self) -> bool {
+        let switches = [
+            "tlsinsecure",
+            "tlsallowinvalidcertificates",
+            "tlsallowinvalidhostnames",
+            "tlsdisableocspendpointcheck",
+        ];
+        switches.contains(&&*self.key) && self.value == "false"
+    }
+
     fn turns_verification_off(&self) -> bool {
         ["tlsinsecure", "tlsallowinvalidcertificates"].contains(&&*self.key) && self.value == "true"
     }
@@ -206,6 +224,13 @@ mod tests {
             ("uuidRepresentation=standard", "", "uuidRepresentation"),
             ("maxPoolSize=0&retryReads=no", "", "maxPoolSize retryReads"),
             ("tlsAllowInvalidHostnames=false", "tls=true", ""),
+            ("tls=false&tlsAllowInvalidHostnames=false", "tls=false", ""),
+            ("tlsInsecure=false&ssl=false", "tls=false", ""),
+            (
+                "tls=false&tlsAllowInvalidCertificates=false",
+                "tls=false",
+                "",
+            ),
             ("tls=true&tlsDisableOCSPEndpointCheck=true", "tls=true", ""),
             (
                 "tlsInsecure=true&tlsAllowInvalidHostnames=true",
@@ -231,6 +256,7 @@ mod tests {
             ("authMechanism=hunter2", "authMechanism"),
             ("proxyPassword=hunter2", "proxyPassword"),
             ("tls=true&tls=false", "conflict"),
+            ("tls=false&tlsCAFile=ca.pem", "conflict"),
             (
                 "tlsCertificateKeyFilePassword=a&hunter2tls=b",
                 "after the password",
