@@ -1,10 +1,11 @@
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::anyhow;
 use itertools::Itertools;
 use serde::Serialize;
 use serde_json::json;
+use tokio::time::Instant;
 
 use super::output::{self, Format, printable};
 use super::{Usage, success_if};
@@ -12,8 +13,10 @@ use crate::amqp::{self, Connection, Queue};
 use crate::ingest::Input;
 use crate::settings::Settings;
 
-/// How long the queues must stay empty. It exceeds the management API's default 5 s sample period.
-const QUIET_FOR: Duration = Duration::from_secs(7);
+/// How long the queues must stay empty. The management API's counts can be 10 s old: by default a
+/// queue reports every 5 s, and its reports are collected every 5 s.
+const QUIET_FOR: Duration = Duration::from_secs(12);
+const WAIT_FOR_COUNTS: Duration = Duration::from_secs(70);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(clap::Args)]
@@ -25,7 +28,7 @@ pub struct Args {
     format: Format,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 struct InputStatus {
     queue: String,
     /// Messages that no consumer holds.
@@ -47,7 +50,7 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         )))?;
     }
     if args.wait {
-        wait_until_idle(&settings.inputs).await?;
+        wait_until_idle(async || of_all(&settings.inputs).await).await?;
     }
     let store = settings.store();
     let (queues, companies) = tokio::join!(of_all(&settings.inputs), store.count());
@@ -140,11 +143,13 @@ async fn of_input(Input { broker, .. }: &Input) -> Result<InputStatus, amqp::Err
     })
 }
 
-async fn wait_until_idle(inputs: &[Input]) -> anyhow::Result<()> {
-    let (mut quiet_since, mut counted_at) = (Instant::now(), Instant::now());
-    while quiet_since.elapsed() < QUIET_FOR {
-        tokio::time::sleep(POLL_INTERVAL).await;
-        let all = of_all(inputs).await?;
+async fn wait_until_idle(
+    poll: impl AsyncFn() -> Result<Vec<InputStatus>, amqp::Error>,
+) -> anyhow::Result<()> {
+    let (mut quiet_since, mut counted_at) = (None, Instant::now());
+    loop {
+        let asked_at = Instant::now();
+        let all = poll().await?;
         if let Some(error) = all
             .iter()
             .find_map(|queues| queues.management_error.clone())
@@ -155,15 +160,37 @@ async fn wait_until_idle(inputs: &[Input]) -> anyhow::Result<()> {
             counted_at = Instant::now();
         }
         anyhow::ensure!(
-            counted_at.elapsed() < 10 * QUIET_FOR,
+            counted_at.elapsed() < WAIT_FOR_COUNTS,
             "RabbitMQ's management API gives no count of unacked messages; turn its metrics on"
         );
-        if !all
-            .iter()
-            .all(|queues| queues.queue_depth == 0 && queues.unacked == Some(0))
-        {
-            quiet_since = Instant::now();
+        let is_empty = |queues: &InputStatus| queues.queue_depth == 0 && queues.unacked == Some(0);
+        if !all.iter().all(is_empty) {
+            quiet_since = None;
+        } else if asked_at >= *quiet_since.get_or_insert(Instant::now()) + QUIET_FOR {
+            return Ok(());
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn waiting_outlasts_the_oldest_count_that_the_management_api_can_give() {
+        for lag in 0..=10 {
+            // A worker takes the messages at the start, and holds them for a minute.
+            let start = Instant::now();
+            let poll = async || {
+                let seems_held = (lag..lag + 60).contains(&start.elapsed().as_secs());
+                Ok(vec![InputStatus {
+                    unacked: Some(seems_held.into()),
+                    ..InputStatus::default()
+                }])
+            };
+            wait_until_idle(poll).await.unwrap();
+            assert!((60..85).contains(&start.elapsed().as_secs()), "{lag}");
         }
     }
-    Ok(())
 }
