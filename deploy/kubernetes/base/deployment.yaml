@@ -44,7 +44,9 @@ spec:
             preStop:
               exec: {command: [sleep, "5"]}
           resources:
-            requests: {cpu: 100m, memory: 64Mi}
+            # The files in /tmp are unlinked, so its sizeLimit may not see them. The request keeps
+            # that much of the node's disk free for them.
+            requests: {cpu: 100m, memory: 64Mi, ephemeral-storage: 5Gi}
             # A replica stays under 256 MiB. The rest is for a command that is run beside it.
             limits: {memory: 384Mi}
           securityContext:

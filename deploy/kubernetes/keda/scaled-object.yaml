@@ -5,6 +5,7 @@ metadata:
 spec:
   secretTargetRef:
     # Not amqp-url, which may be a list: KEDA takes a single URL, with its vhost written out.
+    # KEDA dials from its own namespace, so the host is like rabbitmq.NAMESPACE.svc.cluster.local.
     - {parameter: host, name: company-worker, key: keda-amqp-url}
 ---
 apiVersion: keda.sh/v1alpha1
