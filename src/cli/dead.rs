@@ -12,8 +12,8 @@ use super::output::{self, Format, printable};
 use crate::amqp::{self, DeadLetter, Disposal, Queue};
 use crate::ingest::Input;
 use crate::input::Decoder;
-use crate::record::text;
 use crate::record::text::counted;
+use crate::record::{Rejection, text};
 use crate::settings::Settings;
 
 const MAX_SUMMARY_ROWS: usize = 1000;
@@ -26,7 +26,7 @@ pub enum Command {
     List {
         #[command(flatten)]
         choice: Choice,
-        /// Print only how many there are of each input, reason and detail
+        /// Print only how many there are of each input and cause, with an example
         #[arg(long)]
         summary: bool,
         #[command(flatten)]
@@ -93,30 +93,50 @@ async fn list(
     format: Format,
     settings: &Settings,
 ) -> anyhow::Result<ExitCode> {
-    let (decoder, mut counts) = (settings.decoder(), IndexMap::<_, u64>::new());
+    let (decoder, mut causes) = (settings.decoder(), Summary::default());
     let visit = async |input: &Input, letter: &DeadLetter| {
         if !summary {
             return print(input, letter, format, &decoder).await;
         }
-        let mut row =
-            [&input.name, &letter.reason, &letter.detail].map(|part| text::excerpt(part, 1000));
-        if counts.len() >= MAX_SUMMARY_ROWS && !counts.contains_key(&row) {
-            row[2] = "(other details)".into();
-        }
-        *counts.entry(row).or_default() += 1;
+        causes.add(input, letter);
         Ok(())
     };
     if sweep(choice, Disposal::Keep, settings, visit).await? == 0 && !format.json {
         output::note("no dead letters");
     }
-    for ([input, reason, detail], count) in counts.sorted_by(|_, a, _, b| b.cmp(a)) {
-        let row = json!({"input": input, "reason": reason, "detail": detail, "count": count});
-        format.report(
-            row,
-            printable(&format!("{count:>7}  {input}  {reason}  {detail}")),
-        )?;
-    }
+    causes.print(format)?;
     Ok(ExitCode::SUCCESS)
+}
+
+/// For each input, reason and cause, the detail of its oldest letter and the number of letters.
+#[derive(Default)]
+struct Summary(IndexMap<[String; 3], (String, u64)>);
+
+impl Summary {
+    fn add(&mut self, input: &Input, letter: &DeadLetter) {
+        let [reason, mut detail] = [&letter.reason, &letter.detail].map(|t| text::excerpt(t, 1000));
+        let mut key = [input.name.clone(), reason, Rejection::cause(&detail)];
+        if self.0.len() >= MAX_SUMMARY_ROWS && !self.0.contains_key(&key) {
+            detail = "(other details)".into();
+            key[2] = detail.clone();
+            // Another program's letters can each have a reason of their own.
+            if self.0.len() >= 2 * MAX_SUMMARY_ROWS {
+                key[1] = "(other reasons)".into();
+            }
+        }
+        self.0.entry(key).or_insert((detail, 0)).1 += 1;
+    }
+
+    fn print(self, format: Format) -> anyhow::Result<()> {
+        for ([input, reason, _], (detail, count)) in self.0.sorted_by(|_, a, _, b| b.1.cmp(&a.1)) {
+            let row = json!({"input": input, "reason": reason, "detail": detail, "count": count});
+            format.report(
+                row,
+                printable(&format!("{count:>7}  {input}  {reason}  {detail}")),
+            )?;
+        }
+        Ok(())
+    }
 }
 
 /// Calls `visit` for each chosen letter of each chosen input, and returns how many there were.
@@ -139,27 +159,35 @@ async fn sweep(
         .iter()
         .filter(|input| allows(&choice.input, &input.name))
     {
-        let mut bar = None;
+        let (mut bar, left) = (None, limit - count);
         let choose = async |letter: &DeadLetter, total: u32| {
             if disposal != Disposal::Keep {
                 bar.get_or_insert_with(|| output::progress(Some(total.into())))
                     .inc(1);
             }
-            let is_chosen = count < limit
-                && allows(&choice.id, &letter.id)
-                && allows(&choice.reason, &letter.reason);
+            let is_chosen =
+                allows(&choice.id, &letter.id) && allows(&choice.reason, &letter.reason);
             if is_chosen {
                 count += 1;
                 visit(input, letter).await?;
             }
             Ok(is_chosen)
         };
-        let pass = amqp::sweep(&input.broker, settings.worker.spool(), disposal, choose);
+        let pass = amqp::sweep(
+            &input.broker,
+            settings.worker.spool(),
+            disposal,
+            left,
+            choose,
+        );
         if disposal == Disposal::Replay {
             let lock = format!("replay/{}", input.broker.queue_name(Queue::Dead));
             exclusively(lock, settings, pass).await?;
         } else {
             pass.await?;
+        }
+        if count == limit {
+            break;
         }
     }
     Ok(count)

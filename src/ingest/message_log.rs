@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tracing::{debug, info, warn};
 
 use crate::amqp::{Reject, Trace};
-use crate::record::{Reason, text};
+use crate::record::{Reason, Rejection, text};
 
 const WINDOW: Duration = Duration::from_secs(10);
 const LINES_OF_A_KIND: u64 = 5;
@@ -37,7 +37,7 @@ pub fn stored(input: &str, trace: &Trace) {
 /// Gives the first few rejects of each kind a line, and counts the others until `flush`.
 #[derive(Default)]
 pub struct RejectLog {
-    /// With a sample of the detail. Details that differ only in their digits are one kind.
+    /// By reason and cause, with a sample of the detail.
     kinds: IndexMap<(&'static str, String), (String, u64)>,
     flush_at: Option<Instant>,
 }
@@ -46,7 +46,7 @@ impl RejectLog {
     pub fn add(&mut self, input: &str, reject: &Reject, trace: &Trace) {
         let reason = Reason::as_str(reject.rejection.reason);
         let detail = text::excerpt(&reject.rejection.detail, 300);
-        let mut kind = (reason, detail.replace(|c: char| c.is_ascii_digit(), ""));
+        let mut kind = (reason, Rejection::cause(&detail));
         if self.kinds.len() >= MAX_KINDS && !self.kinds.contains_key(&kind) {
             kind.1.clear();
         }

@@ -87,6 +87,59 @@ async fn listing_never_consumes_reorders_or_ages_out_a_letter() {
 }
 
 #[tokio::test]
+async fn a_limit_leaves_the_rest_unread_and_all_in_order() {
+    let scene = Scene::new().await;
+    reject(&scene, 1500).await;
+    let bodies = async |limit: usize| {
+        let rows = list(&scene, &["--limit", &limit.to_string()]).await;
+        Vec::from_iter(
+            rows.iter()
+                .map(|row| row["body"].as_str().unwrap().to_owned()),
+        )
+    };
+    let all = Vec::from_iter((0..1500).map(|n| json!({"title": n.to_string()}).to_string()));
+    // A shorter pass after a longer one must go on to the end of what that one requeued.
+    for limit in [1, 450, 1, 2] {
+        assert_eq!(bodies(limit).await, all[..limit]);
+    }
+    scene.run(&["dead", "drop", "--limit", "3"]).await.exits(0);
+
+    let left = scene.take(&scene.dead_queue()).await;
+    assert!(
+        left.iter()
+            .map(|letter| &letter.data[..])
+            .eq(all[3..].iter().map(String::as_bytes))
+    );
+    assert!(!left.last().unwrap().redelivered);
+}
+
+#[tokio::test]
+async fn the_summary_has_a_line_for_each_cause_whatever_the_bad_values() {
+    let mut scene = Scene::new().await;
+    scene.set_config(
+        r#"[record.merge]
+        staff = { rule = "max", type = "number" }
+        listed = { rule = "min", type = "date" }"#,
+    );
+    let words = (0..30).map(|length| "x".repeat(3 * length + 1));
+    let messages = words.flat_map(|word| {
+        [
+            json!({"name": "a", "staff": word}),
+            json!([{"name": "b"}, {"name": "a", "staff": {&word: 1}}]),
+            json!({"name": "a", "listed": word}),
+            json!({&word: 1}),
+        ]
+    });
+    scene.ingest(messages).await;
+    let rows = list(&scene, &["--summary"]).await;
+    assert_eq!(
+        Vec::from_iter(rows.iter().map(|row| &row["count"])),
+        [60, 30, 30]
+    );
+    assert_mentions(rows[0]["detail"].as_str().unwrap(), &["`staff`", r#""x""#]);
+}
+
+#[tokio::test]
 async fn drop_and_replay_take_only_what_is_chosen() {
     let scene = Scene::new().await;
     reject(&scene, 5).await;

@@ -1,7 +1,8 @@
 //! Reads the dead queue once, a page at a time.
 //!
 //! AMQP cannot peek, so dead letters stay unacked until the pass ends, and are then requeued. A
-//! quorum queue keeps them in the order of requeueing, so only a full pass preserves their order.
+//! quorum queue keeps requeued letters ahead of the others, in the order of requeueing. So a pass
+//! preserves the order only if it takes every letter that an earlier pass has requeued.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -37,6 +38,8 @@ pub struct Browser {
     /// Whether the queue has the arguments that we declare. If not, it may have any delivery limit.
     is_ours: bool,
     seen: u32,
+    /// Whether the pass has come to a letter that was never delivered before.
+    is_past_requeued: bool,
     /// The unacked delivery tags of each page.
     held: Vec<BTreeSet<u64>>,
 }
@@ -88,6 +91,7 @@ impl Browser {
             spool,
             replay_id: uuid::Uuid::new_v4().to_string(),
             seen: 0,
+            is_past_requeued: false,
             held: Vec::new(),
         })
     }
@@ -99,12 +103,18 @@ impl Browser {
                 .take(PAGE.min(self.total.saturating_sub(self.seen)))
                 .await?;
             let is_end = page.is_empty();
+            self.is_past_requeued |= page.iter().any(|letter| !letter.message.redelivered);
             page.retain(|letter| letter.replay_id.as_ref() != Some(&self.replay_id));
             self.seen += page.len() as u32;
             if is_end || !page.is_empty() {
                 return Ok(page);
             }
         }
+    }
+
+    /// Whether the letters stay in order if the pass ends here.
+    pub fn can_stop(&self) -> bool {
+        self.is_past_requeued || self.held.iter().all(BTreeSet::is_empty)
     }
 
     /// Each page has its own consumer, whose prefetch is the page's size.

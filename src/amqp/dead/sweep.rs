@@ -14,7 +14,7 @@ pub enum Disposal {
 }
 
 /// Calls `choose` with each dead letter that was queued at the start, oldest first, and with their
-/// total count.
+/// total count, until it has chosen `limit` of them.
 ///
 /// A replayed letter is acked only after its copy is confirmed, so a crash can duplicate it but not
 /// lose it. This takes no lock against other sweeps.
@@ -22,10 +22,11 @@ pub async fn sweep(
     broker: &Broker,
     spool: Arc<Spool>,
     disposal: Disposal,
+    limit: u64,
     choose: impl AsyncFnMut(&DeadLetter, u32) -> anyhow::Result<bool>,
 ) -> anyhow::Result<()> {
     let mut browser = Browser::open(Connection::open(broker, "dead letters").await?, spool).await?;
-    let outcome = visit_pages(&mut browser, broker, disposal, choose).await;
+    let outcome = visit_pages(&mut browser, broker, disposal, limit, choose).await;
     let closed = browser.close().await;
     outcome.and(closed.map_err(Into::into))
 }
@@ -34,6 +35,7 @@ async fn visit_pages(
     browser: &mut Browser,
     broker: &Broker,
     disposal: Disposal,
+    mut limit: u64,
     mut choose: impl AsyncFnMut(&DeadLetter, u32) -> anyhow::Result<bool>,
 ) -> anyhow::Result<()> {
     let mut page = browser.page().await?;
@@ -49,7 +51,9 @@ async fn visit_pages(
     while !page.is_empty() {
         let (mut leaving, mut staying) = (Vec::new(), Vec::new());
         for letter in page {
-            match choose(&letter, browser.total).await? && disposal != Disposal::Keep {
+            let is_chosen = limit > 0 && choose(&letter, browser.total).await?;
+            limit -= u64::from(is_chosen);
+            match is_chosen && disposal != Disposal::Keep {
                 true => leaving.push(letter),
                 false => staying.push(letter),
             }
@@ -60,6 +64,9 @@ async fn visit_pages(
         }
         if let Some(publisher) = &mut renewer {
             browser.move_to(Queue::Dead, publisher, staying).await?;
+        }
+        if limit == 0 && renewer.is_none() && browser.can_stop() {
+            break;
         }
         page = browser.page().await?;
     }
