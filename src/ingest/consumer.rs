@@ -106,6 +106,13 @@ impl Consumer<'_> {
                 _ => {}
             }
         }
+        // The dead-letter task reports a dead queue that cannot be declared.
+        if !self.has_warned && connection.ensure(Queue::Dead).await.is_ok() {
+            for finding in connection.describe(Queue::Dead).await.diagnose() {
+                let (input, remedy) = (&pipeline.input().name, finding.remedy);
+                warn!(input, remedy, "{}", finding.detail);
+            }
+        }
         self.has_warned = true;
 
         let waiting = async {

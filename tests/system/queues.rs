@@ -1,12 +1,16 @@
 //! What is said about a queue that could lose messages, and about a broker that cannot be used.
 
+use lapin::BasicProperties;
 use lapin::options::QueueDeclareOptions;
 use lapin::types::AMQPValue;
 use nix::sys::signal::Signal;
 use rcgen::{BasicConstraints, CertificateParams, IsCa, KeyPair};
 use serde_json::{Value, json};
 
-use crate::support::{Load, Process, Rabbit, Scene, assert_mentions, free_port, until};
+use crate::support::{
+    Load, PROMPTLY, Process, Rabbit, Scene, amqp_url, assert_mentions, free_port, shared_ports,
+    until, within,
+};
 
 fn text(value: &str) -> AMQPValue {
     AMQPValue::LongString(value.into())
@@ -70,6 +74,212 @@ async fn a_queue_that_can_lose_messages_draws_a_warning_at_start_and_in_check() 
 
     let scene = Scene::new().await.with("amqp.queue_type", "quorum");
     assert!(!scene.worker().await.log().contains("WARN"));
+}
+
+#[tokio::test]
+async fn an_argument_that_deletes_messages_is_named_for_either_queue() {
+    let scene = Scene::new().await;
+    let limits = [
+        "x-message-ttl",
+        "x-expires",
+        "x-max-length",
+        "x-max-length-bytes",
+    ];
+    let arguments = limits.map(|name| (name, 600_000.into()));
+    let queues = [scene.name.clone(), scene.dead_queue()];
+    for queue in &queues {
+        scene.declare(queue, &arguments).await;
+    }
+    let (checked, log) = (
+        scene.run(&["check", "--json"]).await.exits(0).stdout,
+        scene.worker().await.log(),
+    );
+    for text in [checked, log] {
+        for (queue, limit) in itertools::iproduct!(&queues, limits) {
+            let names = [format!("\"{queue} "), format!("argument {limit}\"")];
+            let lines = text
+                .lines()
+                .filter(|line| names.iter().all(|name| line.contains(name)));
+            assert_eq!(lines.count(), 1, "{names:?} in {text}");
+        }
+    }
+}
+
+/// Whether a queue that takes two messages loses any of the ten that it is sent.
+async fn deletes_when_full(scene: &Scene) -> bool {
+    let channel = scene.channel().await;
+    channel.confirm_select(Default::default()).await.unwrap();
+    let mut confirmed = 0;
+    for _ in 0..10 {
+        let (queue, properties) = (scene.name.as_str().into(), BasicProperties::default());
+        let sent = channel.basic_publish("".into(), queue, Default::default(), b"{}", properties);
+        confirmed += usize::from(sent.await.unwrap().await.unwrap().is_ack());
+    }
+    scene.take(&scene.name).await.len() < confirmed
+}
+
+#[tokio::test]
+async fn a_length_limit_draws_a_warning_exactly_if_the_broker_deletes_for_it() {
+    let rabbit = Rabbit::started(&[]).await;
+    let management = rabbit.enable_management().await;
+    for (name, definition) in [
+        ("plain", json!({"max-length": 2})),
+        ("drop", json!({"max-length": 2, "overflow": "drop-head"})),
+        (
+            "reject",
+            json!({"max-length": 2, "overflow": "reject-publish"}),
+        ),
+        ("ttl", json!({"message-ttl": 600_000, "expires": 600_000})),
+    ] {
+        let (pattern, definition) = (format!("^{name}"), definition.to_string());
+        (rabbit.control(&["set_policy", name, &pattern, &definition])).await;
+    }
+    let scene_with = async |policy: &str| {
+        let mut scene = Scene::on_rabbit(rabbit.url()).await;
+        // The HTTP API refuses these characters unless they are encoded.
+        scene.name = format!("{policy}|[{}] ^%/?#+示", scene.name);
+        let name = scene.name.clone();
+        (scene.with("amqp.queue", &name)).with("amqp.management_url", &management)
+    };
+    for (queue_type, (policy, overflow)) in itertools::iproduct!(
+        ["classic", "quorum"],
+        [
+            ("plain", None),
+            ("plain", Some("reject-publish")),
+            ("plain", Some("reject-publish-dlx")),
+            ("drop", Some("reject-publish")),
+            ("reject", None),
+            ("reject", Some("drop-head")),
+        ]
+    ) {
+        let scene = scene_with(policy).await;
+        let mut arguments = vec![("x-queue-type", text(queue_type))];
+        arguments.extend(overflow.map(|overflow| ("x-overflow", text(overflow))));
+        scene.declare(&scene.name, &arguments).await;
+        let warnings = findings(&scene, "queue limits").await;
+        assert_eq!(
+            warnings.contains("max-length in its policy"),
+            deletes_when_full(&scene).await,
+            "{queue_type} {policy} {overflow:?}"
+        );
+    }
+
+    // The worker has only just declared the dead queue.
+    let scene = scene_with("ttl").await;
+    assert_mentions(
+        &scene.worker().await.log(),
+        &[
+            ".dead deletes a message that has waited 600000 ms, because of message-ttl in its policy",
+            "because of expires in its policy",
+        ],
+    );
+    scene.run(&["status"]).await.exits(0);
+}
+
+#[tokio::test]
+async fn a_policys_lower_delivery_limit_is_not_used_up_when_policies_are_unknown() {
+    let rabbit = Rabbit::started(&["consumer_timeout = 2000"]).await;
+    let policy = ["set_policy", "low", "^t[^.]*$", r#"{"delivery-limit": 2}"#];
+    rabbit.control(&policy).await;
+    let full = [
+        ("x-max-length", 0.into()),
+        ("x-overflow", text("reject-publish")),
+    ];
+    let start = async |queue_type| {
+        let scene = Scene::on_rabbit(rabbit.url()).await;
+        let scene = scene.with("amqp.queue_type", queue_type);
+        scene.declare(&scene.dead_queue(), &full).await;
+        let worker = scene.worker().await;
+        scene.publish([json!("bad")]).await;
+        (scene, worker)
+    };
+    let (scene, worker) = start("quorum").await;
+    // A classic queue has no limit, so its worker counts the timeouts.
+    let (_classic, clock) = start("classic").await;
+    clock.reaches("reconnects_total", 4).await;
+
+    assert_eq!(scene.depth(&scene.name).await, Some(1));
+    scene.delete(&scene.dead_queue()).await;
+    worker.acks(1).await;
+    assert_eq!(scene.rejects().await.len(), 1);
+}
+
+#[tokio::test]
+async fn an_exchange_is_bound_after_more_refusals_than_a_connection_has_channels() {
+    let url = format!("{}?channel_max=12", amqp_url(shared_ports()[0]));
+    let mut scene = Scene::new().await.with("amqp.url", &url);
+    scene.set("amqp.exchange", &scene.name.clone());
+    // The broker closes a channel for each argument that is probed, and for each failed binding.
+    let numbers = [
+        "x-message-ttl",
+        "x-expires",
+        "x-max-length",
+        "x-max-length-bytes",
+    ];
+    let mut arguments = numbers.map(|name| (name, 600_000.into())).to_vec();
+    arguments.extend([
+        ("x-max-priority", 2.into()),
+        ("x-overflow", text("reject-publish")),
+        ("x-dead-letter-exchange", text("elsewhere")),
+        ("x-dead-letter-routing-key", text("elsewhere")),
+    ]);
+    scene.declare(&scene.name, &arguments).await;
+    let worker = scene.spawn(&["run"]);
+    worker.turns_unready("no exchange").await;
+    scene.reaches_depth(&scene.dead_queue(), 0).await;
+    // The depth is read after each try at the binding.
+    for tries in 1..=4 {
+        (scene.publish_raw(&scene.dead_queue(), [Default::default()])).await;
+        let depth = r#"queue_messages{input="default",queue="dead"}"#;
+        within(PROMPTLY, "it has tried again", async || {
+            worker.metric(depth).await == tries
+        })
+        .await;
+    }
+
+    let (channel, name) = (scene.channel().await, || scene.name.as_str().into());
+    let kind = lapin::ExchangeKind::Direct;
+    let declared = channel.exchange_declare(name(), kind, Default::default(), Default::default());
+    declared.await.unwrap();
+    worker.recovers().await;
+    let (options, body) = (Default::default(), br#"{"name": "a"}"#);
+    let sent = channel.basic_publish(name(), name(), options, body, Default::default());
+    sent.await.unwrap();
+    worker.acks(1).await;
+    assert_eq!(worker.metric("reconnects_total").await, 0);
+}
+
+#[tokio::test]
+async fn a_private_ca_can_be_for_the_management_api_alone() {
+    let (port, key) = (free_port(), KeyPair::generate().unwrap());
+    let certificate = CertificateParams::new(["localhost".into()]).unwrap();
+    let certificate = certificate.self_signed(&key).unwrap().pem();
+    let files = Scene::new().await;
+    let ca = files.file("ca.pem", &certificate);
+    let server = files.file("server.pem", certificate + &key.serialize_pem());
+    let rabbit = Rabbit::started(&[
+        "management.ssl.ip = 127.0.0.1",
+        &format!("management.ssl.port = {port}"),
+        &format!("management.ssl.certfile = {server}"),
+        &format!("management.ssl.keyfile = {server}"),
+    ])
+    .await;
+    let plain = rabbit.enable_management().await;
+
+    let mut scene = (Scene::on_rabbit(rabbit.url()).await)
+        .with("amqp.management_url", &format!("https://localhost:{port}"));
+    scene.declare(&scene.name, &[]).await;
+    assert_mentions(
+        &scene.run(&["status"]).await.exits(1).stderr,
+        &["certificate"],
+    );
+    scene.set("amqp.ca_file", &ca);
+    scene.run(&["status"]).await.exits(0);
+    scene.set("amqp.management_url", &plain);
+    assert_mentions(
+        &scene.run(&["status"]).await.exits(2).stderr,
+        &["amqp.ca_file"],
+    );
 }
 
 #[tokio::test]
@@ -244,11 +454,14 @@ async fn a_certificate_that_can_never_work_is_named_with_the_way_to_reissue_it()
 #[tokio::test]
 async fn sighup_drains_unless_it_was_ignored_at_start() {
     let scene = Scene::new().await;
-    let worker = scene.worker().await;
+    let binary = env!("CARGO_BIN_EXE_company-worker");
+    // The suite may itself run under nohup, and its children would inherit that.
+    let plain = scene.command_of("env", &["--default-signal=HUP", binary, "run"]);
+    let worker = Process::spawn(plain).ready().await;
     worker.signal(Signal::SIGHUP);
     assert_mentions(&worker.output().await.exits(0).stderr, &["drained"]);
 
-    let nohup = scene.command_of("nohup", &[env!("CARGO_BIN_EXE_company-worker"), "run"]);
+    let nohup = scene.command_of("nohup", &[binary, "run"]);
     let worker = Process::spawn(nohup).ready().await;
     worker.signal(Signal::SIGHUP);
     Load::of(&scene, 20).await.verify(&scene, worker).await;

@@ -192,22 +192,29 @@ impl AmqpSettings {
         let nodes: Vec<_> = split_urls(urls.expose_secret())
             .map(parse_url)
             .collect::<Result<_, _>>()?;
-        let tls = self.tls()?;
-        ensure!(
-            tls.cert_chain.is_none() && tls.identity.is_none()
-                || nodes.iter().all(|node| node.scheme == AMQPScheme::AMQPS),
-            "amqp.ca_file and amqp.cert_file need an amqps:// URL"
-        );
         let (inline, file) = (
             self.management_url.as_ref(),
             self.management_url_file.as_ref(),
         );
         let management = setting_types::secret("amqp.management_url", inline, file)?;
         let management = management.map(|url| parse_management_url(url.expose_secret()));
+        let (tls, management) = (self.tls()?, management.transpose()?);
+        let is_amqps = nodes.iter().all(|node| node.scheme == AMQPScheme::AMQPS);
+        let is_https = management
+            .as_ref()
+            .is_some_and(|url| url.scheme() == "https");
+        ensure!(
+            tls.identity.is_none() || is_amqps,
+            "amqp.cert_file needs an amqps:// URL"
+        );
+        ensure!(
+            tls.cert_chain.is_none() || is_amqps || is_https,
+            "amqp.ca_file needs an amqps:// URL, or an https:// amqp.management_url"
+        );
         Ok(Access {
             nodes,
             tls,
-            management: management.transpose()?,
+            management,
         })
     }
 

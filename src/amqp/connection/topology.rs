@@ -3,7 +3,7 @@
 use lapin::options::{QueueBindOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
-use crate::amqp::error::{NOT_FOUND, PRECONDITION_FAILED, in_time};
+use crate::amqp::error::{ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, in_time};
 use crate::amqp::{Broker, Connection, Error};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -40,8 +40,11 @@ impl Connection {
 
     /// Declares a missing queue, and leaves an existing one as it is.
     pub async fn ensure(&self, queue: Queue) -> Result<(), Error> {
-        if self.inspect(queue).await?.is_some() {
-            return Ok(());
+        match self.inspect(queue).await {
+            Ok(None) => {}
+            // From RabbitMQ 4.2.6, a user may be allowed to use a queue and not to inspect it.
+            Err(error) if error.is(ACCESS_REFUSED) => return Ok(()),
+            found => return found.map(drop),
         }
         let options = QueueDeclareOptions::durable();
         match self.declare(queue, options, self.arguments(queue)).await {

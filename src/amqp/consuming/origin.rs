@@ -98,7 +98,7 @@ impl Content {
     }
 }
 
-fn to_json(value: &AMQPValue) -> serde_json::Value {
+pub fn to_json(value: &AMQPValue) -> serde_json::Value {
     match value {
         AMQPValue::Boolean(flag) => json!(flag),
         AMQPValue::ShortShortInt(number) => json!(number),

@@ -90,7 +90,7 @@ impl Connection {
             consumer_tag: deliveries.tag(),
             deliveries: deliveries.into(),
             connection: self,
-            is_single_active: queue.is_single_active,
+            is_single_active: queue.is_single_active(),
             channel,
             spool,
             unacked: Mutex::default(),

@@ -62,15 +62,17 @@ impl Connection {
             4,
         ));
 
+        if !self.broker.has_management() {
+            let detail = "not checked, because amqp.management_url is not set";
+            findings.push(Finding::ok("rabbitmq policies", detail));
+        }
+
         let mut lacking = Vec::new();
         for (check, queue) in [("queue", Queue::Work), ("dead queue", Queue::Dead)] {
             let name = self.broker.queue_name(queue);
             let state = self.inspect(queue).await?;
             if state.is_some() {
-                let mut faults = self.describe(queue).await.diagnose();
-                // The dead queue's limit is harmless: `dead` commands republish before it is hit.
-                faults.retain(|fault| queue == Queue::Work || fault.check != "delivery limit");
-                findings.extend(faults);
+                findings.extend(self.describe(queue).await.diagnose());
             }
             findings.push(match state {
                 Some(state) if queue == Queue::Dead && state.ready > 0 => {
@@ -143,6 +145,12 @@ impl Connection {
                         "exchange",
                         format_args!("{exchange} is missing"),
                         "declare it, or fix its name in the settings",
+                    ),
+                    // RabbitMQ 4.2.6 and 4.3.0 ask for more than a binding needs.
+                    Err(error) if error.is(ACCESS_REFUSED) => Finding::warn(
+                        "exchange",
+                        format_args!("could not check that {exchange} exists: {error}"),
+                        "grant read on it; RabbitMQ 4.2.6 and 4.3.0 need configure for this check",
                     ),
                     found => found
                         .map(|()| Finding::ok("exchange", format_args!("{exchange} exists")))?,

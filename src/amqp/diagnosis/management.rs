@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use base64::prelude::*;
-use percent_encoding::percent_decode_str;
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use serde::Deserialize;
 use serde_json::Value;
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem};
@@ -33,10 +33,7 @@ impl ManagedQueue {
     pub(super) fn describe(self, mut info: QueueInfo) -> QueueInfo {
         info.queue_type = Some(self.queue_type);
         (info.is_transient, info.is_auto_delete) = (!self.durable, self.auto_delete);
-        info.is_single_active = self.arguments["x-single-active-consumer"] == true;
-        info.limit_argument = self.arguments["x-delivery-limit"].as_i64();
-        let policy = self.effective_policy_definition;
-        info.limit_policy = policy.map(|policy| policy["delivery-limit"].as_i64());
+        (info.arguments, info.policy) = (self.arguments, self.effective_policy_definition);
         info
     }
 }
@@ -67,11 +64,12 @@ fn get(mut url: Url, access: &Access, queue: &str) -> anyhow::Result<ManagedQueu
         }
     };
     let _ = (url.set_username(""), url.set_password(None));
-    let has_api = url.path().trim_end_matches('/').ends_with("/api");
-    if let Ok(mut path) = url.path_segments_mut() {
-        path.pop_if_empty().extend((!has_api).then_some("api"));
-        path.extend(["queues", &node.vhost, queue]);
-    }
+    // `Url` would leave characters such as `|` and `[` as they are, which RabbitMQ refuses.
+    let [vhost, queue] =
+        [&node.vhost, queue].map(|name| utf8_percent_encode(name, NON_ALPHANUMERIC));
+    let prefix = url.path().trim_end_matches('/');
+    let prefix = prefix.strip_suffix("/api").unwrap_or(prefix);
+    url.set_path(&format!("{prefix}/api/queues/{vhost}/{queue}"));
     let config = ureq::Agent::config_builder()
         .timeout_global(Some(DEADLINE))
         .proxy(None);
