@@ -14,6 +14,7 @@ mod input;
 mod lock;
 mod mongo;
 mod record;
+mod rewrite;
 mod setting_types;
 mod settings;
 mod store;

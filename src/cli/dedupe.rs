@@ -1,14 +1,15 @@
 use std::process::ExitCode;
 
+use anyhow::anyhow;
 use indicatif::ProgressBar;
-use itertools::Itertools;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::lock::exclusively;
-use super::output::{self, Format, printable};
-use crate::dedupe::{Backup, Dedupe, Progress, Summary, Tally};
-use crate::record::text;
+use super::output::{Format, printable};
+use super::{Usage, rewriting};
+use crate::dedupe::{self, Summary, Tally};
+use crate::file::corrections;
 use crate::record::text::counted;
+use crate::rewrite::shown;
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
@@ -23,71 +24,40 @@ pub struct Args {
     format: Format,
 }
 
-impl Progress for ProgressBar {
-    fn begin(&mut self, stage: &'static str, documents: Option<u64>) {
-        *self = output::progress(documents).with_message(stage);
-        if self.is_hidden() {
-            output::note(stage);
-        }
-    }
-
-    fn advance(&mut self, documents: u64) {
-        self.inc(documents);
-    }
-}
-
 pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
-    let dedupe = Dedupe::new(&settings.mongo, settings.rules.clone());
+    let store = rewriting::store(settings);
     if !args.apply {
-        let report = dedupe.report(&mut ProgressBar::hidden()).await?;
+        let report = dedupe::report(&store, &mut ProgressBar::hidden()).await?;
         args.format.report(json!(report), describe(&report))?;
         return Ok(ExitCode::SUCCESS);
     }
-
-    let (mut backup, mut bar) = (dedupe.new_backup(), ProgressBar::hidden());
-    let lock = format!("dedupe/{}", settings.mongo.collection);
-    let apply = dedupe.apply(&mut backup, args.move_keyless, &mut bar);
-    let outcome = exclusively(lock, settings, apply).await;
-    drop(bar);
-    let Backup {
-        changed,
-        removed,
-        collections,
-        ..
-    } = &backup;
-    let copies = if collections.is_empty() {
-        "none".into()
-    } else {
-        collections.iter().join(", ")
-    };
-    let index = if outcome.is_ok() {
-        "in place"
-    } else {
-        "not confirmed"
-    };
-    let mut row = json!({"changed": changed, "removed": removed, "backups": collections, "index": outcome.is_ok()});
-    let mut lines = vec![format!(
-        "changed       {changed}\nremoved       {removed}\nbackups       {copies}\nunique index  {index}"
-    )];
-    if let Some(left) = outcome.as_ref().ok().filter(|left| left.count > 0) {
-        row["unconvertible"] = json!(left);
-        lines.extend(section(left, "document", UNCONVERTIBLE));
+    if let Some(fault) = corrections::short_rows(&settings.rules.corrections) {
+        Err(Usage(anyhow!(fault)))?;
     }
-    args.format.report(row, lines.join("\n"))?;
+
+    let (outcome, mut summary) = rewriting::apply(settings, async |backup, bar| {
+        dedupe::apply(&store, backup, args.move_keyless, bar).await
+    })
+    .await;
+    summary.json["index"] = outcome.is_ok().into();
+    summary.lines.push(match outcome {
+        Ok(_) => "unique index  in place".into(),
+        Err(_) => "unique index  not confirmed".into(),
+    });
+    if let Some(left) = outcome.as_ref().ok().filter(|left| left.count > 0) {
+        summary.json["unconvertible"] = json!(left);
+        summary
+            .lines
+            .extend(section(left, "document", UNCONVERTIBLE));
+    }
+    args.format.report(summary.json, summary.lines.join("\n"))?;
     outcome.map(|_| ExitCode::SUCCESS)
 }
 
 const UNCONVERTIBLE: &str = "with a value that does not fit its rule and must be fixed by hand";
 
-fn shown(value: &Value) -> String {
-    printable(&text::excerpt(&value.to_string(), 200))
-}
-
 fn section(tally: &Tally, noun: &str, what: &str) -> Vec<String> {
-    let samples = tally
-        .samples
-        .iter()
-        .map(|sample| format!("    {}", shown(sample)));
+    let samples = (tally.lines.iter()).map(|line| format!("    {}", printable(line)));
     [format!("{} {what}", counted(tally.count, noun))]
         .into_iter()
         .chain(samples)
@@ -122,10 +92,18 @@ fn describe(report: &Summary) -> String {
             &report.corrected_lists,
             "with a list that the corrections change",
         ),
+        (
+            &report.corrected_values,
+            "with a value that the corrections change",
+        ),
     ] {
         if tally.count > 0 {
             lines.extend(section(tally, "document", what));
         }
+    }
+    if report.unmatched_corrections.count > 0 {
+        let what = "that matched nothing";
+        lines.extend(section(&report.unmatched_corrections, "correction", what));
     }
     for (field, tally) in &report.dropped {
         let groups = counted(tally.count, "group");
@@ -134,7 +112,8 @@ fn describe(report: &Summary) -> String {
             printable(field)
         ));
         for sample in tally.samples.iter().take(1) {
-            let [key, before, after] = ["key", "before", "after"].map(|part| shown(&sample[part]));
+            let [key, before, after] =
+                ["key", "before", "after"].map(|part| printable(&shown(&sample[part])));
             lines.push(format!(
                 "    {key}\n    before  {before}\n    after   {after}"
             ));

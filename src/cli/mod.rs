@@ -7,6 +7,7 @@ mod health;
 mod lock;
 mod output;
 mod publish;
+mod rewriting;
 mod show;
 mod status;
 

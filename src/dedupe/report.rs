@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::Value;
 
-const SAMPLES: usize = 5;
+use crate::rewrite::SAMPLES;
 
 #[derive(Default, Serialize)]
 pub struct Summary {
@@ -23,6 +23,9 @@ pub struct Summary {
     pub renamed: Tally,
     pub blocked: Tally,
     pub corrected_lists: Tally,
+    pub corrected_values: Tally,
+    /// Corrections that apply to no stored document.
+    pub unmatched_corrections: Tally,
     /// For each field, the groups in which merging drops a value.
     pub dropped: BTreeMap<String, Tally>,
 }
@@ -31,13 +34,18 @@ pub struct Summary {
 pub struct Tally {
     pub count: u64,
     pub samples: Vec<Value>,
+    /// The samples for a person to read.
+    #[serde(skip)]
+    pub lines: Vec<String>,
 }
 
 impl Tally {
-    pub(super) fn add(&mut self, sample: impl FnOnce() -> Value) {
+    pub(super) fn add(&mut self, sample: impl FnOnce() -> (Value, String)) {
         self.count += 1;
         if self.samples.len() < SAMPLES {
-            self.samples.push(sample());
+            let (sample, line) = sample();
+            self.samples.push(sample);
+            self.lines.push(line);
         }
     }
 }
@@ -54,6 +62,7 @@ impl Summary {
             &self.renamed,
             &self.blocked,
             &self.corrected_lists,
+            &self.corrected_values,
         ];
         tallies.iter().all(|tally| tally.count == 0)
     }

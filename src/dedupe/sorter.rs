@@ -12,7 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::record::Key;
 
+/// The entries in memory go to a file when they reach either of these.
 const RUN_LENGTH: usize = 50_000;
+const RUN_BYTES: usize = 8 << 20;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
@@ -21,6 +23,8 @@ pub struct Entry {
     /// The document's position in `_id` order, so the lowest is the oldest.
     pub age: i64,
     pub id: Bson,
+    /// Of the whole document.
+    pub bytes: usize,
     pub is_clean: bool,
 }
 
@@ -34,14 +38,16 @@ impl Entry {
 pub struct Sorter {
     runs: Vec<File>,
     newest: Vec<Entry>,
+    newest_bytes: usize,
 }
 
 impl Sorter {
     pub fn push(&mut self, entry: Entry) -> anyhow::Result<()> {
-        if self.newest.len() == RUN_LENGTH {
+        if self.newest.len() == RUN_LENGTH || self.newest_bytes >= RUN_BYTES {
             self.spill()
                 .context("cannot write a temporary file; point TMPDIR at a folder with room")?;
         }
+        self.newest_bytes += bson::serialize_to_vec(&entry)?.len();
         self.newest.push(entry);
         Ok(())
     }
@@ -52,6 +58,7 @@ impl Sorter {
         for entry in self.newest.drain(..) {
             run.write_all(&bson::serialize_to_vec(&entry)?)?;
         }
+        self.newest_bytes = 0;
         self.runs.push(run.into_inner()?);
         Ok(())
     }

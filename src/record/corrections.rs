@@ -100,7 +100,6 @@ impl Corrections {
     }
 
     /// Each correction's field, `from` and final `to`, whatever the order of the file.
-    #[allow(dead_code)]
     pub fn rows(&self) -> impl Iterator<Item = (&str, &str, &str)> {
         self.entries.iter().map(|entry| {
             let field = self.fields[entry.field as usize].name.as_str();

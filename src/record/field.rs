@@ -4,11 +4,11 @@ use std::fmt;
 
 use anyhow::{anyhow, ensure};
 use mongodb::bson::raw::{CStr, CString};
-use mongodb::bson::{RawBson, RawBsonRef, RawDocument, rawbson};
+use mongodb::bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawbson};
 use regex::Regex;
 
 use super::rule::{Conflict, Rule, Stored, literal};
-use super::{ABBS, SOURCE, Update, ValueType};
+use super::{ABBS, SOURCE, Update, ValueType, document};
 
 /// A stored field, and how new values merge into it.
 #[derive(Clone)]
@@ -53,6 +53,18 @@ impl Field {
                 .flatten()
                 .and_then(RawBsonRef::as_datetime),
         })
+    }
+
+    /// `None` too if a parent is no object.
+    pub fn value<'a>(&self, document: &'a RawDocument) -> Option<RawBsonRef<'a>> {
+        self.path.get(document).ok()?
+    }
+
+    /// Removes the value and its stamp.
+    pub fn remove_from(&self, stored: &mut RawDocumentBuf) {
+        for path in [Some(&self.path), self.own_stamp()].into_iter().flatten() {
+            document::remove(stored, &path.names);
+        }
     }
 
     /// The value after the update, or `None` if it stays as it is.

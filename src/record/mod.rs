@@ -1,6 +1,7 @@
 //! Records, and the rules by which they merge into a document. No I/O.
 
 mod corrections;
+pub mod document;
 mod field;
 mod fold;
 mod number;
@@ -8,6 +9,7 @@ pub mod order;
 mod rejection;
 pub mod rule;
 mod settings;
+pub mod stored;
 mod table;
 pub mod text;
 pub mod time;

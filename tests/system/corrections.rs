@@ -77,7 +77,12 @@ async fn dedupe_follows_the_rules_and_the_corrections_and_reports_what_it_drops(
     assert_eq!(dropped["fax"], json!({"count": 1, "samples": [sample]}));
     assert_mentions(
         &scene.run(&["dedupe"]).await.stdout,
-        &["fax: a value would be dropped in 1 group\n"],
+        &[
+            "fax: a value would be dropped in 1 group\n",
+            r#""Old Ltd" -> "New Ltd""#,
+            r#""lone"  abbs: ["junk"] -> []"#,
+            "1 correction that matched nothing\n    name: \"Oldest Ltd\"\n",
+        ],
     );
 
     let applied = scene
@@ -98,6 +103,34 @@ async fn dedupe_follows_the_rules_and_the_corrections_and_reports_what_it_drops(
         .collection::<Document>(applied["backups"][0].as_str().unwrap());
     assert_eq!(backup.count_documents(doc! {}).await.unwrap(), 4);
     assert_mentions(&scene.run(&["dedupe"]).await.stdout, &["Nothing to fix"]);
+}
+
+#[tokio::test]
+async fn dedupe_corrects_and_removes_single_values_but_not_by_a_row_that_lacks_a_cell() {
+    let scene = configured(Scene::new().await, RULES).with("record.corrections_file", "c.csv");
+    let rows = "field,from,to\naddress,Rd,Road\naddress,none,\nstaff,many,1000\ncontact.email,@";
+    let stored = [
+        doc! {"name": "a", "abbs": [], "source": [], "address": "Rd", "staff": "many"},
+        doc! {"name": "b", "abbs": [], "source": [], "address": "none", "address_observed_at": at(9),
+        "contact": {"email": "@"}},
+    ];
+    scene.companies().insert_many(&stored).await.unwrap();
+    scene.file("c.csv", rows);
+    let report = scene.run(&["dedupe"]).await.exits(0).stdout;
+    assert_mentions(&report, &[r#""Rd" -> "Road""#, r#""none" -> nothing"#]);
+    let refusal = scene.run(&["dedupe", "--apply"]).await.exits(2).stderr;
+    assert_mentions(&refusal, &["line 5"]);
+    assert_eq!(scene.documents().await, stored);
+
+    scene.file("c.csv", format!("{rows},"));
+    scene.run(&["dedupe", "--apply"]).await.exits(0);
+    assert_eq!(
+        scene.documents().await,
+        [
+            doc! {"name": "a", "abbs": [], "source": [], "address": "Road", "staff": 1000},
+            doc! {"name": "b", "abbs": [], "source": []},
+        ]
+    );
 }
 
 #[tokio::test]

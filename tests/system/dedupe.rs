@@ -1,10 +1,10 @@
 use futures_util::TryStreamExt;
-use mongodb::bson::{DateTime, Document, doc};
+use mongodb::bson::{Bson, DateTime, Document, RawArrayBuf, RawBson, RawDocumentBuf, doc, rawdoc};
 use serde_json::json;
 
-use crate::support::{Process, Proxy, Scene, assert_mentions};
+use crate::support::{Output, Process, Proxy, Scene, assert_mentions, until};
 
-async fn all(scene: &Scene, collection: &str) -> Vec<Document> {
+pub async fn all(scene: &Scene, collection: &str) -> Vec<Document> {
     let collection = scene.database.collection(collection);
     collection
         .find(doc! {})
@@ -16,7 +16,7 @@ async fn all(scene: &Scene, collection: &str) -> Vec<Document> {
         .unwrap()
 }
 
-async fn backups(scene: &Scene) -> Vec<String> {
+pub async fn backups(scene: &Scene) -> Vec<String> {
     let mut names = scene.database.list_collection_names().await.unwrap();
     names.retain(|name| name.starts_with("companies_backup"));
     names.sort();
@@ -24,7 +24,7 @@ async fn backups(scene: &Scene) -> Vec<String> {
 }
 
 /// As docs/adopting.md says.
-async fn restore(scene: &Scene) {
+pub async fn restore(scene: &Scene) {
     scene.companies().drop_indexes().await.unwrap();
     for backup in backups(scene).await.iter().rev() {
         let merge = doc! {"$merge": {"into": "companies", "whenMatched": "replace"}};
@@ -97,7 +97,7 @@ async fn a_dirty_collection_is_reported_fixed_and_can_be_restored() {
     assert_eq!(
         all(&scene, "companies").await,
         [
-            doc! {"_id": 1, "name": "a", "abbs": ["own"], "source": ["s1", "s2"], "city": "x", "rank": 1},
+            doc! {"_id": 1, "name": "a", "abbs": ["other"], "source": ["s1", "s2"], "city": "x", "rank": 1},
             doc! {"_id": 3, "name": "b", "abbs": ["new"], "abbs_observed_at": at(2), "source": []},
             doc! {"_id": 5, "name": "\u{e9}", "abbs": ["360"], "source": []},
             doc! {"_id": 6, "name": "clean", "abbs": [], "source": []},
@@ -165,10 +165,85 @@ async fn a_large_group_in_a_collection_larger_than_a_sorted_run_becomes_one() {
     );
 }
 
+#[tokio::test]
+async fn a_rename_keeps_what_workers_have_written_under_the_new_name() {
+    let settings = "[record]\nkeep = ['city']\nmerge = { address = 'newest', code = 'first' }";
+    for (old, new, setting, value) in [
+        ("Old", "New", "record.corrections_file", "c.csv"),
+        ("甲（北京）", "甲(北京)", "record.fold_width", "true"),
+    ] {
+        let mut scene = Scene::new().await;
+        scene.set_config(settings);
+        scene.file("c.csv", "field,from,to\nname,Old,New\nname,Old 2,New 2\n");
+        let all =
+            |name: &str, v| json!({"name": name, "abbs": v, "address": v, "city": v, "code": v});
+        let [old_2, new_2] = [old, new].map(|name| format!("{name} 2"));
+        let mut stamped = all(&old_2, "old");
+        stamped["observed_at"] = 1_000_000_000.into();
+        stamped["abbs"].take();
+        let short = json!({"name": old_2, "abbs": "old"});
+        scene.ingest([all(old, "old"), stamped, short]).await;
+        scene.set(setting, value);
+        let bare = json!({"name": new_2, "address": "new"});
+        scene.ingest([all(new, "new"), bare]).await;
+        let oldest = all_ids(&scene).await[..2].to_vec();
+
+        apply(&scene).await;
+        let time = DateTime::from_millis(1_000_000_000_000);
+        assert_eq!(
+            scene.documents().await,
+            [
+                doc! {"name": new, "abbs": ["new"], "source": [], "address": "new", "code": "old", "city": "new"},
+                doc! {"name": new_2, "abbs": ["old"], "source": [], "address": "old",
+                "address_observed_at": time, "code": "old", "city": "old"},
+            ]
+        );
+        assert_eq!(all_ids(&scene).await, oldest);
+    }
+}
+
+async fn all_ids(scene: &Scene) -> Vec<Option<Bson>> {
+    let documents = all(scene, "companies").await.into_iter();
+    documents.map(|mut stored| stored.remove("_id")).collect()
+}
+
+/// The peak is zero where there is no `/proc`.
+pub async fn peak_mib_and_output(process: Process) -> (usize, Output) {
+    let (path, mut peak) = (format!("/proc/{}/status", process.pid()), 0);
+    until("the command ends", async || {
+        let status = std::fs::read_to_string(&path).unwrap_or_default();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"));
+        let kib = line.and_then(|line| line.trim_end_matches("kB").trim().parse().ok());
+        peak = kib.unwrap_or(peak);
+        kib.is_none()
+    })
+    .await;
+    (peak / 1024, process.output().await)
+}
+
+#[tokio::test]
+async fn large_documents_are_merged_in_bounded_memory() {
+    let scene = Scene::new().await;
+    let sources: RawArrayBuf = (0..7000)
+        .map(|n| RawBson::from(format!("s{n:04}")))
+        .collect();
+    let document = |n: i32| {
+        rawdoc! {"_id": n, "name": format!(" {}", n / 2), "abbs": [], "source": [], "pages": sources.clone()}
+    };
+    let companies = scene.companies().clone_with_type::<RawDocumentBuf>();
+    companies.insert_many((0..400).map(document)).await.unwrap();
+    for arguments in [&["dedupe"][..], &["dedupe", "--apply"]] {
+        let (peak, output) = peak_mib_and_output(scene.spawn(arguments)).await;
+        output.exits(0);
+        assert!(peak < 256, "{arguments:?} took {peak} MiB");
+    }
+    assert_eq!(companies.count_documents(doc! {}).await.unwrap(), 200);
+}
+
 /// The starts of its three writes, in BSON.
-const COPY: &[u8] = b"companies_backup";
-const REPLACE: &[u8] = b"update\0\x0a\0\0\0companies\0";
-const REMOVE: &[u8] = b"delete\0\x0a\0\0\0companies\0";
+pub const COPY: &[u8] = b"companies_backup";
+pub const REPLACE: &[u8] = b"update\0\x0a\0\0\0companies\0";
+pub const REMOVE: &[u8] = b"delete\0\x0a\0\0\0companies\0";
 
 /// Starts `dedupe --apply` on two twins, and returns while the network holds one of its writes.
 async fn held_at(write: &'static [u8], indexed: bool) -> (Scene, Proxy, Process) {

@@ -1,0 +1,63 @@
+//! What `dedupe` and `retract` share: their lock, their progress bar and the summary of a run.
+
+use indicatif::ProgressBar;
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use super::lock::exclusively;
+use super::output;
+use crate::rewrite::{Backup, Progress};
+use crate::settings::Settings;
+use crate::store::Store;
+
+impl Progress for ProgressBar {
+    fn begin(&mut self, stage: &'static str, documents: Option<u64>) {
+        *self = output::progress(documents).with_message(stage);
+        if self.is_hidden() {
+            output::note(stage);
+        }
+    }
+
+    fn advance(&mut self, documents: u64) {
+        self.inc(documents);
+    }
+}
+
+/// A backup must be durable before its document changes, whatever `mongo.url` says.
+pub fn store(settings: &Settings) -> Store {
+    Store::new(
+        settings.mongo.with_majority_writes(),
+        settings.rules.clone(),
+    )
+}
+
+/// What a run has written, even if it then failed.
+pub struct Summary {
+    pub json: Value,
+    pub lines: Vec<String>,
+}
+
+/// Runs `job` while no other `dedupe --apply` or `retract --apply` does.
+pub async fn apply<T>(
+    settings: &Settings,
+    job: impl AsyncFnOnce(&mut Backup, &mut ProgressBar) -> anyhow::Result<T>,
+) -> (anyhow::Result<T>, Summary) {
+    let collection = &settings.mongo.collection;
+    let (mut backup, mut bar) = (Backup::of(collection), ProgressBar::hidden());
+    let job = job(&mut backup, &mut bar);
+    let outcome = exclusively(format!("dedupe/{collection}"), settings, job).await;
+    let (changed, removed, collections) = (backup.changed, backup.removed, backup.collections);
+    let copies = match collections.is_empty() {
+        true => "none".into(),
+        false => collections.iter().join(", "),
+    };
+    let summary = Summary {
+        json: json!({"changed": changed, "removed": removed, "backups": collections}),
+        lines: vec![
+            format!("changed       {changed}"),
+            format!("removed       {removed}"),
+            format!("backups       {copies}"),
+        ],
+    };
+    (outcome, summary)
+}

@@ -1,0 +1,73 @@
+//! Changes a document in its raw form, which takes a tenth of the memory of a parsed one.
+
+use mongodb::bson::raw::CStr;
+use mongodb::bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+
+/// Sets the value at a path, unless a parent is neither an object nor null.
+pub fn set<'a>(
+    document: &mut RawDocumentBuf,
+    path: &[impl AsRef<CStr>],
+    value: impl Into<RawBsonRef<'a>>,
+) {
+    put(document, path, Some(value.into()));
+}
+
+/// Removes the value at a path, and any parent that held nothing else.
+pub fn remove(document: &mut RawDocumentBuf, path: &[impl AsRef<CStr>]) {
+    put(document, path, None);
+}
+
+/// `set`, or without a value `remove`. A field that exists keeps its place.
+pub fn put(document: &mut RawDocumentBuf, path: &[impl AsRef<CStr>], value: Option<RawBsonRef>) {
+    let Some((name, rest)) = path.split_first() else {
+        return;
+    };
+    let name = name.as_ref();
+    let (old, mut inner) = (get(document, name), RawDocumentBuf::new());
+    let new = match old {
+        _ if rest.is_empty() => value,
+        Some(RawBsonRef::Document(parent)) if !parent.is_empty() || value.is_some() => {
+            inner = parent.to_owned();
+            put(&mut inner, rest, value);
+            (!inner.is_empty()).then_some((&inner).into())
+        }
+        None | Some(RawBsonRef::Null) if value.is_some() => {
+            put(&mut inner, rest, value);
+            Some((&inner).into())
+        }
+        _ => return,
+    };
+    if old.is_some() {
+        let replace = |(theirs, kept)| Some((theirs, if theirs == name { new? } else { kept }));
+        *document = document.iter().flatten().filter_map(replace).collect();
+    } else if let Some(new) = new {
+        document.append(name, new);
+    }
+}
+
+pub fn get(document: &RawDocument, name: impl AsRef<str>) -> Option<RawBsonRef<'_>> {
+    document.get(name).ok()?
+}
+
+/// The entries of a list. Any other value has none.
+pub fn entries(list: RawBsonRef<'_>) -> impl Iterator<Item = RawBsonRef<'_>> {
+    list.as_array().into_iter().flatten().flatten()
+}
+
+/// Whether two values have the same bytes. With `==`, NaN would differ from itself.
+pub fn is_identical(a: RawBsonRef, b: RawBsonRef) -> bool {
+    match (a, b) {
+        (RawBsonRef::Double(a), RawBsonRef::Double(b)) => a.to_bits() == b.to_bits(),
+        _ => a == b,
+    }
+}
+
+/// Fails for a value that cannot be read, such as text that is not UTF-8. The functions above pass
+/// over such a value, so a document must pass this before it is changed.
+pub fn validate(value: RawBsonRef) -> mongodb::bson::error::Result<()> {
+    match value {
+        RawBsonRef::Document(fields) => fields.iter().try_for_each(|field| validate(field?.1)),
+        RawBsonRef::Array(list) => list.into_iter().try_for_each(|entry| validate(entry?)),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,56 @@
+//! Changes stored documents while others go on writing, for `dedupe` and `retract`.
+//!
+//! The caller computes each new document in memory. The old one is backed up, and then replaced or
+//! removed only while it still equals that copy. So a run needs no transaction, and can be killed at
+//! any point and run again. Two runs are not kept apart: the caller takes a lock for that.
+
+mod backup;
+mod sample;
+pub mod scan;
+mod step;
+
+pub use backup::Backup;
+pub use sample::{Change, SAMPLES, brief, key_of, shown};
+pub use scan::{BATCH_BYTES, BATCH_DOCUMENTS, Progress};
+pub use step::Step;
+
+use crate::store::Store;
+
+/// Each try copies a document once more, into another backup collection.
+const MAX_TRIES: usize = 50;
+/// After a try that another writer has spoiled, so many smaller ones follow. They take less time
+/// from their read to their write, and so are spoiled less often.
+const SPLIT: usize = 4;
+
+/// Rewrites one batch of companies. `plan` reads the documents of some of them afresh, and returns
+/// the next step of each that needs one.
+///
+/// Returns how many were given up, because other writers changed them during every try.
+pub async fn batch<C: Clone>(
+    store: &Store,
+    companies: Vec<C>,
+    backup: &mut Backup,
+    mut plan: impl AsyncFnMut(&[C]) -> anyhow::Result<Vec<(C, Step)>>,
+) -> anyhow::Result<u64> {
+    let collation = store.default_collation().await?;
+    let mut copies = backup::Copies::default();
+    let (mut waiting, mut given_up) = (vec![(companies, 0)], 0);
+    while let Some((companies, tries)) = waiting.pop() {
+        let (mut open, steps): (Vec<_>, Vec<_>) = plan(&companies).await?.into_iter().unzip();
+        if tries == MAX_TRIES {
+            given_up += open.len() as u64;
+            continue;
+        }
+        let originals = steps.iter().flat_map(Step::originals);
+        backup.copy(store, originals, &mut copies).await?;
+        let mut size = open.len().div_ceil(SPLIT);
+        if step::take(&steps, store, collation, backup).await? {
+            let mut steps = steps.iter();
+            open.retain(|_| steps.next().is_some_and(|step| !step.is_last));
+            size = open.len();
+        }
+        let smaller = open.chunks(size.max(1));
+        waiting.extend(smaller.map(|some| (some.to_vec(), tries + 1)));
+    }
+    Ok(given_up)
+}
