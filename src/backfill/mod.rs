@@ -1,7 +1,10 @@
-//! What `publish` does: reads files into messages that the workers will accept, and sends them.
+//! What `publish` does: reads files into messages that the workers will accept, and sends them,
+//! or says what they would change.
 
+mod diff;
 mod reader;
 mod sender;
 
+pub use diff::{Cases, Changes, Diff};
 pub use reader::{Choices, EncodedRecord, Faults, Reader};
 pub use sender::{Windows, publish};

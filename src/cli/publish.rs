@@ -8,15 +8,19 @@ use anyhow::Context;
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
 use encoding_rs::Encoding;
 use itertools::Itertools;
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio::runtime::Handle;
+use tokio::task::block_in_place;
 
 use super::output::{self, Format};
 use super::{Usage, success_if};
 use crate::amqp::Queue;
-use crate::backfill::{self, Choices, EncodedRecord, Faults, Reader, Windows};
+use crate::backfill::{
+    self, Cases, Changes, Choices, Diff, EncodedRecord, Faults, Reader, Windows,
+};
 use crate::input::{self, Dates, Mapping};
 use crate::record::text::counted;
-use crate::record::{ABBS, NAME, SOURCE};
+use crate::record::{ABBS, NAME, Rules, SOURCE};
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
@@ -63,6 +67,9 @@ pub struct Args {
     /// Print the cleaned records as JSON Lines, and publish nothing
     #[arg(long)]
     dry_run: bool,
+    /// Say what the records would change in the stored companies, and publish nothing
+    #[arg(long)]
+    diff: bool,
     #[command(flatten)]
     format: Format,
 }
@@ -107,7 +114,9 @@ pub async fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
     if args.observed_at.is_some() && !settings.rules.reads_observed_at() {
         output::note("--observed-at does not apply, since no field has the rule newest");
     }
-    if args.dry_run {
+    if args.diff {
+        return diff(args, reader, &settings).await;
+    } else if args.dry_run {
         let names = Mapping::identity(&settings.rules);
         let mut print =
             |message: EncodedRecord| output::line(names.to_json(&message.record, Dates::Text));
@@ -128,6 +137,57 @@ pub async fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
         ),
     )?;
     Ok(exit_code(faults))
+}
+
+async fn diff(args: Args, reader: Reader, settings: &Settings) -> anyhow::Result<ExitCode> {
+    let (mut diff, runtime) = (Diff::new(settings.store()).await?, Handle::current());
+    let mut compare = |message: EncodedRecord| runtime.block_on(diff.push(message.record));
+    let faults = block_in_place(|| read_files(&args, &reader, &mut compare))?;
+    let changes = diff.finish().await?;
+    if changes.refused.count > 0 {
+        let records = counted(changes.refused.count, "record");
+        let samples = changes.refused.samples.join("; ");
+        output::note(format_args!(
+            "{records} would be refused, such as {samples}"
+        ));
+    }
+    let fields = settings.rules.table.iter().zip(&changes.fields);
+    let fields = fields.map(|(field, changes)| {
+        let counts = json!({"filled": changes.filled.count, "changed": changes.changed.count});
+        (field.path.as_str(), counts)
+    });
+    let (records, new) = (changes.records, changes.new.count);
+    args.format.report(
+        json!({"records": records, "new": new, "fields": fields.collect::<Value>()}),
+        describe(&changes, &settings.rules),
+    )?;
+    Ok(exit_code(faults))
+}
+
+fn describe(changes: &Changes, rules: &Rules) -> String {
+    let samples = |cases: &Cases, label: &str| {
+        let line = |sample: &String| format!("\n  {label:<7} {}", output::printable(sample));
+        cases.samples.iter().map(line).join("")
+    };
+    let mut fields = rules
+        .table
+        .iter()
+        .zip(&changes.fields)
+        .map(|(field, changes)| {
+            let (filled, changed) = (&changes.filled, &changes.changed);
+            let samples = samples(filled, "filled") + &samples(changed, "changed");
+            format!(
+                "{}: {} filled, {} changed{samples}",
+                field.path, filled.count, changed.count
+            )
+        });
+    format!(
+        "{}, of which {} for companies that are not stored{}\n{}",
+        counted(changes.records, "record"),
+        changes.new.count,
+        samples(&changes.new, "new"),
+        fields.join("\n")
+    )
 }
 
 fn exit_code(faults: Faults) -> ExitCode {

@@ -40,3 +40,4 @@ mod starting;
 mod stopping;
 mod support;
 mod tutorial;
+mod values;
