@@ -174,7 +174,7 @@ pub async fn three_sites_on_three_replicas(scene: Scene) {
         let mut record = json!({
             "name": format!("{number:03}"), "source": format!("site {site}"),
             "observed_at": 1 + (number + site) % 3, "abbs": [site.to_string()],
-            "phones": [format!("{}", site / 2)], "first_seen": 1000 - site, "staff": site,
+            "phones": [format!("{}", site / 2)], "first_seen": 2_000_000 - site, "staff": site,
         });
         match site {
             0 => record["credit_code"] = number.into(),
@@ -206,7 +206,7 @@ pub async fn three_sites_on_three_replicas(scene: Scene) {
             "name": format!("{number:03}"), "abbs": [newest.to_string()], "abbs_observed_at": at(3),
             "source": ["site 0", "site 1", "site 2"], "phones": ["0", "1"], "credit_code": number,
             "contact": {"email": format!("{with_email}@example"), "email_observed_at": stamp(&with_email)},
-            "first_seen": at(998), "staff": 2,
+            "first_seen": at(1_999_998), "staff": 2,
         };
         assert_eq!(document, expected);
     }
