@@ -10,8 +10,8 @@ use tracing::{error, info};
 
 use crate::http;
 use crate::ingest::{Ingest, Tasks};
-use crate::lock::Locks;
 use crate::lock::supervisor::was_ignored;
+use crate::lock::{Heartbeat, Locks};
 use crate::record::Reason;
 use crate::settings::Settings;
 use crate::telemetry::{Health, Metrics};
@@ -39,6 +39,7 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
         settings: settings.worker.clone(),
         inputs: settings.inputs.clone(),
         store: settings.store(),
+        heartbeat: Heartbeat::new(&settings.mongo, settings.fingerprint()),
         metrics: metrics.clone(),
     };
     let mut consumers = ingest.start(&mut health, &mut services, &stop);

@@ -50,21 +50,23 @@ impl Finding {
         }
     }
 
-    /// `oldest` is the oldest supported major and minor version, and `newest` the newest major.
+    /// `oldest` is the oldest supported major and minor version, and `newest` the newest tested major.
     pub fn of_version(check: &'static str, version: &str, oldest: [u32; 2], newest: u32) -> Self {
         let numbers: Vec<u32> = version
             .split('.')
             .map_while(|part| part.parse().ok())
             .collect();
-        let supported = format!("use {}.{} to {newest}.x", oldest[0], oldest[1]);
-        if numbers[..] >= oldest[..] && numbers[0] <= newest {
-            Self::ok(check, version)
-        } else {
-            Self::warn(
+        let [major, minor] = oldest;
+        if numbers[..] < oldest[..] {
+            let detail = format_args!("{version:?} is not supported");
+            Self::warn(check, detail, format_args!("use {major}.{minor} or later"))
+        } else if numbers[0] > newest {
+            Self::ok(
                 check,
-                format_args!("{version:?} is not supported"),
-                supported,
+                format_args!("{version}, which is newer than the tested versions"),
             )
+        } else {
+            Self::ok(check, version)
         }
     }
 }

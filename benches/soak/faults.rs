@@ -77,19 +77,25 @@ impl Faults {
     }
 
     pub async fn of_mongodb(&self, mut random: Rng, members: &mut [Mongod]) {
-        while let Some(kind) = self
-            .next(
-                &mut random,
-                30..90,
-                &["primary killed", "primary stepped down"],
-            )
-            .await
-        {
+        let kinds = ["primary killed", "primary stepped down", "writes failing"];
+        while let Some(kind) = self.next(&mut random, 20..60, &kinds).await {
             let primary = Mongod::primary(members).await;
             if kind == "primary killed" {
                 primary.kill().await;
                 sleep(seconds(&mut random, 1..10)).await;
                 primary.start().await;
+            } else if kind == "writes failing" {
+                // Single statements, with InternalError, which is on no list. Some of these spells
+                // last longer than `worker.stuck_after`.
+                let often = doc! {"activationProbability": random.choice([0.2, 0.6, 0.9])};
+                let points = ["failAllInserts", "failAllUpdates"];
+                for point in points {
+                    (primary.admin(doc! {"configureFailPoint": point, "mode": &often})).await;
+                }
+                sleep(seconds(&mut random, 10..50)).await;
+                for point in points {
+                    primary.fail(point, None).await;
+                }
             } else {
                 let admin = primary.client().await.database("admin");
                 let _ = admin.run_command(doc! {"replSetStepDown": 10, "force": true, "secondaryCatchUpPeriodSecs": 0}).await;

@@ -89,7 +89,7 @@ async fn main() -> ExitCode {
     let random = |part| fastrand::Rng::with_seed(seed * 4 + part);
     tokio::join!(
         async {
-            publish(&plan, 0..messages, &amqp_url, &queues).await;
+            publish(&plan, &amqp_url, &queues).await;
             faults.stop.cancel();
         },
         faults.of_workers(random(0), &mut workers, &scene),
@@ -99,20 +99,15 @@ async fn main() -> ExitCode {
     );
 
     // With the faults over, the workers must finish by themselves.
-    let (mut quiet_since, mut sent) = (Instant::now(), messages);
+    let mut quiet_since = Instant::now();
     let settled = timeout(Duration::from_mins(5), async {
         while quiet_since.elapsed() < Duration::from_secs(15) {
             sleep(Duration::from_secs(1)).await;
             let mut is_busy = backlog(&amqp_url, &queues).await.ok() != Some(0);
             for worker in &mut workers {
                 faults.tend(worker, &scene);
-                let (status, cause) = worker.get("/readyz").await;
+                let (status, _) = worker.get("/readyz").await;
                 is_busy |= status != 200 || worker.metric("messages_in_flight").await > 0;
-                // An unknown error is refused only after a later write by the same replica.
-                if cause.contains("worker.permanent_codes") {
-                    publish(&plan, sent..sent + WINDOW, &amqp_url, &queues).await;
-                    sent += WINDOW;
-                }
             }
             quiet_since = if is_busy { Instant::now() } else { quiet_since };
         }
@@ -130,14 +125,13 @@ async fn main() -> ExitCode {
         .client()
         .await
         .database(&scene.name);
-    let mut counts = count_stored(&plan, sent, &scene).await;
+    let mut counts = count_stored(&plan, &scene).await;
     counts.extend(count_dead(&plan, &scene, &queues).await);
     counts.push(("restarts by hand", faults.restarts_by_hand.get()));
     println!(
         "{messages} messages, seed {seed}, in {} s",
         began.elapsed().as_secs()
     );
-    println!("{} more were sent as evidence", sent - messages);
     println!("faults: {:?}", faults.counts.borrow());
     counts
         .iter()
@@ -160,7 +154,7 @@ async fn backlog(url: &str, queues: &[String; 2]) -> anyhow::Result<u32> {
 }
 
 /// Sends each window again until the broker has confirmed all of it.
-async fn publish(plan: &Plan, all: Range<usize>, url: &str, queues: &[String; 2]) {
+async fn publish(plan: &Plan, url: &str, queues: &[String; 2]) {
     let send = async |numbers: Range<usize>| {
         anyhow::ensure!(backlog(url, queues).await? < MAX_BACKLOG);
         let connection = Connection::connect(&format!("{url}%2f"), Default::default()).await?;
@@ -188,8 +182,8 @@ async fn publish(plan: &Plan, all: Range<usize>, url: &str, queues: &[String; 2]
         }
         Ok(())
     };
-    for start in all.clone().step_by(WINDOW) {
-        let numbers = start..all.end.min(start + WINDOW);
+    for start in (0..plan.messages).step_by(WINDOW) {
+        let numbers = start..plan.messages.min(start + WINDOW);
         while !matches!(
             timeout(Duration::from_secs(30), send(numbers.clone())).await,
             Ok(Ok(()))
@@ -202,8 +196,8 @@ async fn publish(plan: &Plan, all: Range<usize>, url: &str, queues: &[String; 2]
     }
 }
 
-async fn count_stored(plan: &Plan, sent: usize, scene: &Scene) -> Vec<(&'static str, usize)> {
-    let good = (0..sent).filter(|number| plan.kind(*number) == Kind::Good);
+async fn count_stored(plan: &Plan, scene: &Scene) -> Vec<(&'static str, usize)> {
+    let good = (0..plan.messages).filter(|number| plan.kind(*number) == Kind::Good);
     let by_name = good.into_group_map_by(|number| plan.name_of(*number));
     let mut expected: HashMap<_, _> = by_name
         .into_iter()

@@ -40,7 +40,6 @@ pub enum Kind {
 }
 
 pub struct Plan {
-    /// Any further ones are good.
     pub messages: usize,
     pub seed: u64,
 }
@@ -52,7 +51,6 @@ impl Plan {
 
     pub fn kind(&self, number: usize) -> Kind {
         match self.random(number).u32(..20_000) {
-            _ if number >= self.messages => Kind::Good,
             0..20 => Kind::Malformed,
             20..40 => Kind::Refused,
             40..44 => Kind::UnknownError,

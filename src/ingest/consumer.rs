@@ -117,7 +117,7 @@ impl Consumer<'_> {
 
         let waiting = async {
             let has_limit = queue.may_have_delivery_limit();
-            let already_rejected = self.hold_off.wait(&connection, has_limit, prefetch).await?;
+            let already_rejected = self.hold_off.wait(&connection, has_limit).await?;
             // Deliveries that cannot be written would time out again and again, each time counting
             // towards the queue's delivery limit.
             pipeline.shared.writable.until_it_holds().await;

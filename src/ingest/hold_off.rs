@@ -6,7 +6,6 @@
 
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use tokio::time::{Instant, sleep};
 
 use super::dead_letters::Confirmation;
@@ -20,8 +19,6 @@ pub struct Held {
     pub message: Message,
     pub wait: Wait,
     pub held_for: Duration,
-    /// How many were held in all.
-    pub count: usize,
 }
 
 pub enum Wait {
@@ -32,8 +29,6 @@ pub enum Wait {
 #[derive(Default)]
 pub struct HoldOff {
     held: Option<(Held, amqp::Error)>,
-    /// The fingerprint of the last message for which the consumer went back early.
-    went_back_for: Option<u64>,
 }
 
 impl HoldOff {
@@ -50,7 +45,6 @@ impl HoldOff {
         &mut self,
         connection: &Connection,
         may_have_limit: bool,
-        prefetch: u16,
     ) -> Result<Option<u64>, amqp::Error> {
         let Some((held, cause)) = &mut self.held else {
             return Ok(None);
@@ -58,23 +52,13 @@ impl HoldOff {
         let fingerprint = held.message.fingerprint().await.ok();
         let mut is_confirmed = false;
         if !cause.may_be_consumer_timeout() || may_have_limit {
-            // A record may lack only the evidence that newer messages would give.
-            let may_go_back = matches!(held.wait, Wait::Write(_))
-                && held.count < prefetch.into()
-                && self.went_back_for != fingerprint;
-            let newer_than = may_go_back.then_some(held.count);
-            let finished = async {
-                match &mut held.wait {
-                    Wait::Write(verdict) => verdict.map(|_| false).await,
-                    Wait::DeadLetter(confirmation) => confirmation.await == Ok(true),
-                }
-            };
-            tokio::select! {
-                confirmed = finished => is_confirmed = confirmed,
-                changed = queue_changes(connection, held.held_for, newer_than) => {
-                    changed?;
-                    self.went_back_for = fingerprint;
-                }
+            match &mut held.wait {
+                // A server that works stores or refuses each record in the end.
+                Wait::Write(verdict) => _ = verdict.await,
+                Wait::DeadLetter(confirmation) => tokio::select! {
+                    confirmed = confirmation => is_confirmed = confirmed == Ok(true),
+                    gone = leaves_queue(connection, held.held_for) => gone?,
+                },
             }
         }
         self.held = None;
@@ -82,12 +66,8 @@ impl HoldOff {
     }
 }
 
-/// Ends when the message is evidently gone from the queue, or more than `newer_than` are in it.
-async fn queue_changes(
-    connection: &Connection,
-    timeout: Duration,
-    newer_than: Option<usize>,
-) -> Result<(), amqp::Error> {
+/// Ends when the message is evidently gone from the queue.
+async fn leaves_queue(connection: &Connection, timeout: Duration) -> Result<(), amqp::Error> {
     let (mut consumers, mut since) = (0, Instant::now());
     loop {
         sleep(POLL_INTERVAL).await;
@@ -100,7 +80,7 @@ async fn queue_changes(
             0 => queue.ready == 0,
             _ => since.elapsed() > 2 * timeout,
         };
-        if is_gone || newer_than.is_some_and(|count| queue.ready as usize > count) {
+        if is_gone {
             return Ok(());
         }
     }

@@ -8,46 +8,18 @@ use anyhow::bail;
 use tokio::sync::watch;
 use tracing::{info, warn};
 
-use super::scheduler::Writer;
+use super::writer::GuardedStore;
 use super::{Ingest, Tasks};
 use crate::backoff::Backoff;
 use crate::finding::{Finding, Status};
 use crate::lock::Locks;
 use crate::mongo::Error;
-use crate::store::{Batch, Class, CollectionInfo, Failure, Obstacle, Outcome, Report, Store};
+use crate::store::{CollectionInfo, Obstacle, Store};
 use crate::telemetry::Condition;
 
 const INSPECT_INTERVAL: Duration = Duration::from_secs(2);
 /// A build that takes longer is reported as the reason for not being ready.
 const SLOW_BUILD: Duration = Duration::from_secs(5);
-
-/// The store, for as long as it has its unique index.
-pub struct GuardedStore {
-    ingest: Arc<Ingest>,
-    info: watch::Receiver<Option<CollectionInfo>>,
-}
-
-impl Writer for GuardedStore {
-    fn may_refuse(&self) -> bool {
-        (self.info.borrow().as_ref()).is_none_or(|info| info.may_refuse)
-    }
-
-    fn is_far(&self) -> bool {
-        self.ingest.store.mongo.is_far()
-    }
-
-    async fn write(&self, batch: Batch) -> Report {
-        let info = self.info.borrow().clone();
-        if let Some(info) = info {
-            return self.ingest.store.write(&batch, &info).await;
-        }
-        let failure = Failure::new(Class::Server, 0, "waiting for the unique index");
-        Report {
-            outcomes: vec![Outcome::Failed(failure.into()); batch.changes.len()],
-            ..Report::default()
-        }
-    }
-}
 
 pub fn start(ingest: &Arc<Ingest>, condition: Condition, services: &mut Tasks) -> GuardedStore {
     let (info, receiver) = watch::channel(None);

@@ -10,12 +10,14 @@ mod message_log;
 mod scheduler;
 mod session;
 mod settings;
+mod writer;
 
 use std::sync::Arc;
 
 use tokio::sync::Mutex;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
+use tracing::warn;
 
 pub use inputs::{Input, InputSettings};
 pub use settings::WorkerSettings;
@@ -25,7 +27,8 @@ use self::dead_letters::DeadLetters;
 use self::scheduler::Scheduler;
 use crate::amqp::{Broker, Spool};
 use crate::input::Decoder;
-use crate::store::Store;
+use crate::lock::Heartbeat;
+use crate::store::{Store, is_overload};
 use crate::telemetry::{Condition, Health, InputMetrics, Metrics};
 
 pub type Tasks = JoinSet<anyhow::Result<()>>;
@@ -34,6 +37,7 @@ pub struct Ingest {
     pub settings: WorkerSettings,
     pub inputs: Vec<Input>,
     pub store: Store,
+    pub heartbeat: Heartbeat,
     pub metrics: Arc<Metrics>,
 }
 
@@ -92,6 +96,12 @@ impl Ingest {
     ) -> Tasks {
         let ingest = Arc::new(self);
         let (settings, rules) = (&ingest.settings, &ingest.store.rules);
+        for code in settings.permanent_codes.iter().filter(|c| is_overload(**c)) {
+            warn!(
+                code,
+                "worker.permanent_codes: ignoring a code that means a busy server"
+            );
+        }
         let writable = health.pending("mongodb");
         let (scheduler, scheduling) = Scheduler::new(
             index_monitor::start(&ingest, writable.clone(), services),
@@ -101,6 +111,8 @@ impl Ingest {
             health.holding("writes"),
         );
         services.spawn(scheduling);
+        let (beating, condition) = (ingest.clone(), writable.clone());
+        services.spawn(async move { writer::keep_beating(&beating.heartbeat, condition).await });
         let shared = Arc::new(Shared {
             ingest: ingest.clone(),
             spool: settings.spool(),

@@ -191,7 +191,6 @@ impl<'a> Session<'a> {
 
     /// Withdraws all work but that on the oldest message.
     pub fn into_oldest(self) -> Option<Held> {
-        let count = self.holding();
         let writing = self.in_order.into_iter().chain(self.overdue);
         let writing = writing.filter_map(|p| Some((p.ticket?, Wait::Write(p.answer))));
         let rejects = self.dead_lettering.into_iter();
@@ -201,7 +200,6 @@ impl<'a> Session<'a> {
             message: ticket.message,
             wait,
             held_for: ticket.delivered.elapsed(),
-            count,
         })
     }
 }

@@ -8,7 +8,7 @@ use serde::Deserialize;
 
 use crate::amqp::Spool;
 use crate::setting_types::{self, within};
-use crate::store::is_server_fault;
+use crate::store::is_outage;
 
 #[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -26,7 +26,7 @@ pub struct WorkerSettings {
     pub max_message_bytes: usize,
     /// The most disk that held messages may take, once their share of memory is used up.
     pub max_spool_bytes: u64,
-    /// How long a record that fails with an unknown error waits before it can be refused.
+    /// How long a record that fails with an unknown error is tried before it can be refused.
     #[serde(deserialize_with = "setting_types::duration")]
     pub stuck_after: Duration,
     /// Further MongoDB error codes that refuse a record at once.
@@ -61,7 +61,7 @@ impl WorkerSettings {
             1,
             512 << 20,
         )?;
-        if let Some(code) = self.permanent_codes.iter().find(|c| is_server_fault(**c)) {
+        if let Some(code) = self.permanent_codes.iter().find(|c| is_outage(**c)) {
             bail!("worker.permanent_codes: {code} is a fault of the server, and never of a record");
         }
         Ok(self)

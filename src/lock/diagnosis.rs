@@ -32,7 +32,7 @@ impl Locks {
         }
     }
 
-    async fn find_obstacle(&self) -> Result<Option<String>, mongo::Error> {
+    pub(super) async fn find_obstacle(&self) -> Result<Option<String>, mongo::Error> {
         let indexes = self.mongo.indexes(self.collection_name(), DEADLINE).await?;
         let is_foreign = |i: &&Index| i.unique && !i.is_on(&KEY) && !i.is_on(&["_id"]);
         Ok(if self.has_foreign_documents().await? {

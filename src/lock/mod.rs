@@ -2,6 +2,7 @@
 
 mod diagnosis;
 mod guard;
+mod heartbeat;
 mod lease;
 mod steps;
 pub mod supervisor;
@@ -17,6 +18,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use guard::Guard;
+pub use heartbeat::{BEAT_INTERVAL, Heartbeat};
 pub use lease::{Attempt, Claim, Lease};
 
 use self::diagnosis::USE_ANOTHER;

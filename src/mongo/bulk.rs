@@ -1,10 +1,11 @@
-//! Unordered writes of many statements, with a result for each.
+//! Writes of many statements, with a result for each.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
 
-use super::error::describe;
+use super::error::{PASSING_LABELS, describe};
 use super::{DUPLICATE_KEY, Error, Mongo, OBJECT_TOO_LARGE, WRITE_DEADLINE};
 use crate::record::text;
 
@@ -12,14 +13,17 @@ use crate::record::text;
 const MAX_STATEMENT_BYTES: usize = 16 * 1024 * 1024 - 4096;
 const COMMAND_BYTES: usize = 4 * 1024 * 1024;
 
-#[derive(Clone, Copy)]
+/// The server runs a command's statements in turn, and goes on past one that fails.
+#[derive(Clone, Copy, PartialEq)]
 pub enum Verb {
     Insert,
     Update,
+    /// Ends at the first statement that fails.
+    OrderedUpdate,
     Delete,
 }
 
-/// A confirmed result: each statement without an entry in `errors` has been applied.
+/// A confirmed result: each statement that was run and has no entry in `errors` has been applied.
 #[derive(Default)]
 pub struct Written {
     /// Documents inserted, matched or deleted.
@@ -38,6 +42,8 @@ pub struct ItemError {
     pub message: String,
     /// The fields of the index that a duplicate key was met in.
     pub index_fields: Option<Vec<String>>,
+    /// Its reply has a label that puts the fault on the server.
+    pub is_passing: bool,
 }
 
 fn count(fields: &RawDocument, name: &str) -> Result<usize, Error> {
@@ -66,10 +72,25 @@ impl Written {
         self.n += count(reply, "n")?;
         self.modified += count(reply, "nModified")?;
         (self.upserted).extend(items("upserted")?.iter().map(|(place, _)| place));
+        let labels = reply.get_array("errorLabels").into_iter().flatten();
+        let mut labels = labels.flatten().filter_map(RawBsonRef::as_str);
+        let is_passing = labels.any(|label| PASSING_LABELS.contains(&label));
         for (place, item) in items("writeErrors")? {
-            self.errors.push(ItemError::read(place, item)?);
+            let error = ItemError::read(place, item)?;
+            self.errors.push(ItemError {
+                is_passing,
+                ..error
+            });
         }
         Ok(())
+    }
+
+    /// Given something for each statement, returns that of the applied ones and that of the others.
+    pub fn partition<T: Copy>(&self, of_statements: &[T]) -> (Vec<T>, Vec<T>) {
+        let mut applied: Vec<_> = of_statements.iter().copied().map(Some).collect();
+        let failed = (self.errors.iter()).filter_map(|error| applied.get_mut(error.index)?.take());
+        let failed = failed.collect();
+        (applied.into_iter().flatten().collect(), failed)
     }
 
     pub fn without_errors(mut self) -> Result<Self, Error> {
@@ -121,9 +142,22 @@ impl From<ItemError> for Error {
 }
 
 impl Mongo {
-    /// The server runs the statements in turn, and goes on past one that fails.
     pub async fn bulk<S: TryInto<RawDocumentBuf>>(
         &self,
+        verb: Verb,
+        collection: &str,
+        statements: impl IntoIterator<Item = S>,
+    ) -> Result<Written, Error>
+    where
+        Error: From<S::Error>,
+    {
+        (self.bulk_within(WRITE_DEADLINE, verb, collection, statements)).await
+    }
+
+    /// Many statements take several commands, each of which has the deadline.
+    pub async fn bulk_within<S: TryInto<RawDocumentBuf>>(
+        &self,
+        deadline: Duration,
         verb: Verb,
         collection: &str,
         statements: impl IntoIterator<Item = S>,
@@ -135,17 +169,18 @@ impl Mongo {
         let statements = statements.collect::<Result<Vec<_>, Error>>()?;
         let mut written = Written::default();
         let mut start = 0;
-        while start < statements.len() {
+        while start < statements.len() && (verb != Verb::OrderedUpdate || written.errors.is_empty())
+        {
             let chunk = first_chunk(&statements[start..]);
             if chunk[0].as_bytes().len() > MAX_STATEMENT_BYTES {
                 written.errors.push(ItemError {
                     index: start,
                     code: OBJECT_TOO_LARGE,
                     message: "the write is larger than 16 MB".into(),
-                    index_fields: None,
+                    ..ItemError::default()
                 });
             } else {
-                let reply = self.write(verb.command(collection, chunk), WRITE_DEADLINE);
+                let reply = self.write(verb.command(collection, chunk), deadline);
                 written.add(&reply.await?, start..start + chunk.len())?;
             }
             start += chunk.len();
@@ -160,6 +195,7 @@ impl Verb {
         match self {
             Self::Insert => rawdoc! {"insert": collection, "documents": list, "ordered": false},
             Self::Update => rawdoc! {"update": collection, "updates": list, "ordered": false},
+            Self::OrderedUpdate => rawdoc! {"update": collection, "updates": list, "ordered": true},
             Self::Delete => rawdoc! {"delete": collection, "deletes": list, "ordered": false},
         }
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use mongodb::bson::raw::cstr;
-use mongodb::bson::{RawDocument, RawDocumentBuf, doc, serialize_to_raw_document_buf};
+use mongodb::bson::{RawDocument, RawDocumentBuf, doc, rawdoc, serialize_to_raw_document_buf};
 use mongodb::options::Acknowledgment;
 
 use super::{Error, Mongo};
@@ -42,6 +42,16 @@ impl Mongo {
         };
         *self.last_topology.lock().await = Some(topology);
         Ok(topology)
+    }
+
+    /// A majority read concern that includes every write so far. A plain one can lag behind, and
+    /// still show a document that someone has deleted without waiting for a majority.
+    pub async fn current_majority(&self, deadline: Duration) -> Result<RawDocumentBuf, Error> {
+        let reply = self.send(rawdoc! {"ping": 1}, deadline).await?;
+        Ok(match reply.get_timestamp("operationTime") {
+            Ok(time) => rawdoc! {"level": "majority", "afterClusterTime": time},
+            Err(_) => rawdoc! {"level": "majority"},
+        })
     }
 
     /// Runs a command with the write concern, and fails unless that was met.

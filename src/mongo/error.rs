@@ -15,6 +15,9 @@ pub const DUPLICATE_KEY: i32 = 11000;
 /// and AtlasError. With any other code, such as a shutdown's, the login was cut short.
 const LOGIN_REFUSALS: [i32; 7] = [2, 11, UNAUTHORIZED, 17, 18, 334, 8000];
 
+/// With one of these labels, an error is the server's own trouble whatever its code.
+pub(super) const PASSING_LABELS: [&str; 2] = ["SystemOverloadedError", "RetryableWriteError"];
+
 /// After any of these, a write may or may not have happened.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -28,6 +31,9 @@ pub enum Error {
     HungUp { cause: String, remedy: &'static str },
     #[error("MongoDB error {code}: {message}")]
     Server { code: i32, message: String },
+    /// An error from the server that says nothing about what was sent, whatever its code.
+    #[error("{0}")]
+    Passing(String),
     #[error("MongoDB did not confirm the write: {0}")]
     Unconfirmed(String),
     #[error("MongoDB did not answer within {} s", .0.as_secs())]
@@ -88,6 +94,9 @@ fn without_command(message: &str) -> String {
 impl From<mongodb::error::Error> for Error {
     fn from(error: mongodb::error::Error) -> Self {
         let is_cut_short = login_code(&error).is_some_and(|code| !LOGIN_REFUSALS.contains(&code));
+        let is_passing = PASSING_LABELS
+            .iter()
+            .any(|label| error.contains_label(label));
         match *error.kind {
             ErrorKind::Authentication { message, .. } if is_cut_short => {
                 Self::Other(format!("the login was interrupted: {message}"))
@@ -100,10 +109,13 @@ impl From<mongodb::error::Error> for Error {
             ErrorKind::Command(failure) if failure.message.contains("requires authentication") => {
                 Self::Credentials(failure.message)
             }
-            ErrorKind::Command(failure) => Self::Server {
-                code: failure.code,
-                message: without_command(&failure.message),
-            },
+            ErrorKind::Command(failure) => {
+                let (code, message) = (failure.code, without_command(&failure.message));
+                match (Self::Server { code, message }, is_passing) {
+                    (error, true) => Self::Passing(error.to_string()),
+                    (error, false) => error,
+                }
+            }
             ErrorKind::InvalidResponse { message, .. } => {
                 Self::Unreadable(text::excerpt(&message, 300))
             }

@@ -1,5 +1,6 @@
 //! All settings, validated together before any command runs.
 
+mod fingerprint;
 mod layers;
 
 use std::path::{Path, PathBuf};
@@ -75,6 +76,11 @@ impl Settings {
             self.rules.corrections = read.with_context(context)?.into();
         }
         Ok(())
+    }
+
+    /// Call it after `load_corrections`.
+    pub fn fingerprint(&self) -> String {
+        fingerprint::of(&self.rules)
     }
 
     pub fn store(&self) -> Store {

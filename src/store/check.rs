@@ -27,7 +27,7 @@ fn failure(obstacle: Obstacle) -> Finding {
                 "mongodb",
                 "bring back enough members of the replica set to confirm a write",
             ),
-            Error::Server { .. } | Error::Unreadable(_) => (
+            Error::Server { .. } | Error::Passing(_) | Error::Unreadable(_) => (
                 "mongodb",
                 "make sure that mongo.url leads to a primary, and see the server's log",
             ),

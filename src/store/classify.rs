@@ -7,9 +7,13 @@ use crate::record::rule::CONFLICT_MARK;
 const MAX_TIME_EXPIRED: i32 = 50;
 const CONVERSION_FAILURE: i32 = 241;
 
-/// The names are those of MongoDB's `error_codes.yml`.
-fn class_of(code: i32) -> Class {
-    match code {
+/// A document after an update, or a command or its reply, is over 16 MB.
+const TOO_LARGE: [i32; 3] = [OBJECT_TOO_LARGE, 17419, 17420];
+
+/// The server cannot take writes. Here and below, the names are those of its `error_codes.yml`.
+pub fn is_outage(code: i32) -> bool {
+    matches!(
+        code,
         // HostUnreachable, HostNotFound, NetworkTimeout, ConnectionError, SocketException
         6 | 7 | 89 | 384 | 9001
         // CallbackCanceled, ShutdownInProgress, PrimarySteppedDown, NotWritablePrimary, NotPrimary*
@@ -29,24 +33,50 @@ fn class_of(code: i32) -> Class {
         // Unauthorized, AuthenticationFailed, UserWritesBlocked, ReauthenticationRequired
         | 13 | 18 | 371 | 391
         // IngressRequestRateLimitExceeded, AtlasError (its quotas), OutOfDiskSpace
-        | 462 | 8000 | 14031 => Class::Server,
+        | 462 | 8000 | 14031
+    )
+}
 
+/// The server sheds load, or asks for a retry.
+pub fn is_overload(code: i32) -> bool {
+    matches!(
+        code,
+        // AdmissionQueueOverflow, RateLimitExceeded, PooledConnectionAcquisitionRejected
+        433 | 449 | 450
+        // Atlas's load shedding, and Azure Cosmos DB's limit on the rate of requests
+        | 463 | 473 | 16500
+        // ResourceExhausted, MigrationBlockingOperationCoordinatorCleaningUp,
+        // PooledConnectionAcquisitionExceededTimeLimit, UpdatesStillPending
+        | 402 | 406 | 407 | 412
+        // InterruptedDueToReshardingCriticalSection, RetriableRemoteCommandFailure,
+        // InterruptedDueToFCVChange
+        | 453 | 91331 | 10045600
+    )
+}
+
+fn class_of(code: i32) -> Class {
+    match code {
+        _ if is_outage(code) || is_overload(code) => Class::Server,
+        _ if TOO_LARGE.contains(&code) => Class::Permanent,
         // BadValue, TypeMismatch, DollarPrefixedFieldName, InvalidDBRef
         2 | 14 | 52 | 55
         // DocumentValidationFailure, CannotIndexParallelArrays, and a rule's own refusal
         | 121 | 171 | CONVERSION_FAILURE
-        // A value that a geospatial or a hashed index cannot take
-        | 16755 | 16766
-        // A document that is too large
-        | OBJECT_TOO_LARGE | 17419 | 17420 => Class::Permanent,
-
+        // A value that a geospatial index cannot take, before and from 9.0, or a hashed index
+        | 16755 | 510 | 16766 => Class::Permanent,
         _ => Class::Unknown,
     }
 }
 
-/// No record is ever rejected for such a code.
-pub fn is_server_fault(code: i32) -> bool {
-    class_of(code) == Class::Server
+impl Failure {
+    pub fn is_too_large(&self) -> bool {
+        TOO_LARGE.contains(&self.code)
+    }
+
+    /// Whether a rule refused to merge into what the document holds.
+    pub(super) fn is_conflict(&self) -> bool {
+        self.class == Class::Permanent && self.code == CONVERSION_FAILURE
+    }
 }
 
 /// Whether a command failed for lack of time, which its size or an outage can cause.
@@ -57,9 +87,10 @@ pub fn is_timeout(error: &Error) -> bool {
 /// The failure of one statement.
 pub fn statement_failure(error: ItemError, key: &[String], is_alone: bool) -> Failure {
     let class = match error.code {
+        _ if error.is_passing => Class::Server,
         DUPLICATE_KEY if !error.is_duplicate_in(key) => Class::Permanent,
-        // These also strike a statement for its neighbours' size, or for their time.
-        OBJECT_TOO_LARGE | MAX_TIME_EXPIRED if !is_alone => Class::Batch,
+        // It also strikes a statement for the time that its neighbours took.
+        MAX_TIME_EXPIRED if !is_alone => Class::Batch,
         code => class_of(code),
     };
     let code = error.code;
@@ -75,7 +106,7 @@ pub fn statement_failure(error: ItemError, key: &[String], is_alone: bool) -> Fa
 pub fn command_failure(error: &Error, is_alone: bool) -> Failure {
     let code = error.code().unwrap_or_default();
     let class = match error {
-        Error::Server { .. } if is_server_fault(code) => Class::Server,
+        Error::Server { .. } if class_of(code) == Class::Server => Class::Server,
         Error::Server { .. } | Error::Unreadable(_) if !is_alone => Class::Batch,
         Error::Server { .. } if code == OBJECT_TOO_LARGE => Class::Permanent,
         Error::Server { .. } | Error::Unreadable(_) => Class::Unknown,
@@ -100,11 +131,16 @@ mod tests {
                 [Permanent, Permanent, Batch, Unknown],
             ),
             (DUPLICATE_KEY, "name", [Unknown, Unknown, Batch, Unknown]),
-            (OBJECT_TOO_LARGE, "", [Batch, Permanent, Batch, Permanent]),
+            (
+                OBJECT_TOO_LARGE,
+                "",
+                [Permanent, Permanent, Batch, Permanent],
+            ),
             (987_654, "", [Unknown, Unknown, Batch, Unknown]),
             (MAX_TIME_EXPIRED, "", [Batch, Server, Server, Server]),
             (13, "", [Server; 4]),
             (11602, "", [Server; 4]),
+            (433, "", [Server; 4]),
         ] {
             let item = || ItemError {
                 code,

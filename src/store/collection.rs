@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use mongodb::bson::oid::ObjectId;
 use mongodb::bson::raw::cstr;
-use mongodb::bson::{Bson, Document, RawDocumentBuf, doc, rawdoc};
+use mongodb::bson::{Document, RawDocumentBuf, doc, rawdoc};
 
 use super::Store;
 use crate::mongo::{DUPLICATE_KEY, DefaultCollation, Error, Index, Topology, UNAUTHORIZED};
@@ -133,23 +132,5 @@ impl Store {
             }
             built => Ok(built?),
         }
-    }
-
-    /// A write that matches nothing: it needs a primary, permission and the write concern.
-    pub async fn probe(&self) -> Result<(), Error> {
-        // With the whole key in the filter, it goes to one shard.
-        let mut nothing = self.key_filter(&vec![String::new(); self.rules.key.len()]);
-        nothing.insert("_id", Bson::ObjectId(ObjectId::new()));
-        let update = doc! {"q": nothing, "u": {"$unset": {"probe": true}}};
-        let command = doc! {"update": self.name(), "updates": [update]};
-        let reply = self
-            .mongo
-            .write(RawDocumentBuf::try_from(&command)?, INSPECT_DEADLINE)
-            .await?;
-        if let Some(errors) = Document::try_from(reply)?.get("writeErrors") {
-            return Err(Error::Unconfirmed(errors.to_string()));
-        }
-        self.mongo.mark_healthy().await;
-        Ok(())
     }
 }

@@ -4,28 +4,30 @@ mod check;
 mod classify;
 mod collection;
 mod diagnosis;
-mod evidence;
 mod facts;
+mod growth;
 mod outcome;
 mod pipeline;
 mod plan;
+mod probe;
 mod read;
 mod statements;
+mod upsert;
 mod write;
 
 use mongodb::bson::{Bson, Document, doc};
 use serde_json::{Value, json};
 
-pub use classify::is_server_fault;
+pub use classify::{is_outage, is_overload};
 pub use collection::{CollectionInfo, Obstacle};
-pub use outcome::{Batch, Change, Class, Failure, Outcome, Report, Scope, StatementKind};
+pub use outcome::{Batch, Change, Class, Failure, Outcome, Report};
 
 use crate::mongo::{DefaultCollation, Error, Mongo, MongoConfig, WRITE_DEADLINE};
 use crate::record::{Key, Rules};
 
 /// Reads and writes the company collection.
 ///
-/// It keeps nothing between calls and retries nothing. Every change is one atomic write that is
+/// It keeps nothing between calls and waits out no fault. Every change is one atomic write that is
 /// right whatever other writers do meanwhile. It does not order the changes of separate calls.
 pub struct Store {
     pub mongo: Mongo,

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use tokio::time::Instant;
-
 use crate::record::Record;
 
 pub struct Batch {
@@ -13,8 +11,6 @@ pub struct Batch {
     pub is_single_record: bool,
     /// Every key of the last batch was new, so a read would probably find nothing.
     pub expects_new_keys: bool,
-    /// Some record is waiting for `Report::evidence`, which may otherwise be left empty.
-    pub wants_evidence: bool,
 }
 
 /// One atomic write to one document: a record, or several that were folded.
@@ -22,19 +18,20 @@ pub struct Change {
     pub record: Arc<Record>,
     /// An earlier try may have been applied without showing in a read, so it cannot be skipped.
     pub may_have_landed: bool,
+    /// It is sent as an upsert, and even if an earlier change of its key fails. Any other change
+    /// is sent only once those before it have been applied or refused.
+    pub is_independent: bool,
 }
 
 #[derive(Default)]
 pub struct Report {
     /// One for each change.
     pub outcomes: Vec<Outcome>,
-    /// Where a document was really changed, and when the command that did it was sent.
-    pub evidence: Vec<(Scope, Instant)>,
     /// Inserts that met a duplicate key.
     pub races: u64,
 }
 
-/// All but `Failed` mean that the change is durable. MongoDB only counts the updates that changed
+/// The first three mean that the change is durable. MongoDB only counts the updates that changed
 /// nothing, so within one batch `Updated` and `Unchanged` may be swapped.
 #[derive(Clone, Debug)]
 pub enum Outcome {
@@ -43,6 +40,8 @@ pub enum Outcome {
     Unchanged,
     /// The change may or may not have been applied.
     Failed(Arc<Failure>),
+    /// Another change's failure left it without a result of its own, so it must be sent again.
+    Deferred,
 }
 
 #[derive(Clone, Debug)]
@@ -51,18 +50,15 @@ pub struct Failure {
     /// Zero if the error is not the server's.
     pub code: i32,
     pub detail: String,
-    /// For `Class::Unknown`, what kind of write failed and where, if that could be learnt, and
-    /// when its command was sent.
-    pub scope: Option<(Scope, Instant)>,
-    /// Another write in that scope succeeded, in the same command or a later one.
-    pub has_evidence: bool,
+    /// `mongos` reports a shard's error for a whole command as one for each of its statements.
+    pub may_be_shared: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {
     /// A fault of the server or the way to it, which will pass.
     Server,
-    /// MongoDB will never take this change.
+    /// MongoDB will never take this change. It has said so twice, with a fresh read in between.
     Permanent,
     /// Any other error for this change. The fault may be its own or the server's.
     Unknown,
@@ -70,19 +66,17 @@ pub enum Class {
     Batch,
 }
 
-/// Writes that a fault of the server would strike alike.
-#[derive(Clone, Debug, Eq, Hash, PartialEq)]
-pub struct Scope {
-    pub kind: StatementKind,
-    /// Empty outside a sharded cluster.
-    pub shard: String,
-}
+impl Outcome {
+    pub fn is_stored(&self) -> bool {
+        matches!(self, Self::Inserted | Self::Updated | Self::Unchanged)
+    }
 
-/// An upsert counts as whichever it turns out to be.
-#[derive(Clone, Copy, Debug, Eq, Hash, PartialEq)]
-pub enum StatementKind {
-    Insert,
-    Update,
+    pub fn failure(&self) -> Option<&Arc<Failure>> {
+        match self {
+            Self::Failed(failure) => Some(failure),
+            _ => None,
+        }
+    }
 }
 
 impl Failure {
@@ -91,8 +85,7 @@ impl Failure {
             class,
             code,
             detail: detail.to_string(),
-            scope: None,
-            has_evidence: false,
+            may_be_shared: false,
         }
     }
 }

@@ -34,8 +34,6 @@ pub struct Plan {
     /// Only for changes that the read showed to be needed.
     pub multi_updates: Command<Vec<usize>>,
     pub upserts: Vec<usize>,
-    /// Those of `upserts` for which the read showed no document.
-    pub absent: Vec<usize>,
     pub skips: Vec<usize>,
 }
 
@@ -58,11 +56,16 @@ impl Store {
 
         for of_key in places.chunk_by(|&a, &b| changes[a].record.key == changes[b].record.key) {
             let (place, change) = (of_key[0], &changes[of_key[0]]);
-            match (of_key.len(), stored.get(&change.record.key)) {
-                (1, None) => {
+            // As upserts, none of a key's changes can miss the document that another has inserted.
+            if of_key.len() > 1 || change.is_independent {
+                plan.upserts.extend(of_key);
+                continue;
+            }
+            match stored.get(&change.record.key) {
+                None => {
                     (plan.inserts).push(place, statements::new_document(&change.record, rules));
                 }
-                (1, Some(document)) => {
+                Some(document) => {
                     let is_stored = change.record.is_stored_in(document, rules);
                     if is_stored && read_is_durable && !change.may_have_landed {
                         plan.skips.push(place);
@@ -75,11 +78,6 @@ impl Store {
                     let (places, remainders) = by_shape.entry(shape).or_default();
                     places.push(place);
                     remainders.push(remainder);
-                }
-                // In one command they keep their order, and as upserts none of them can miss.
-                (_, document) => {
-                    plan.upserts.extend(of_key);
-                    (plan.absent).extend(of_key.iter().filter(|_| document.is_none()));
                 }
             }
         }

@@ -8,11 +8,21 @@ use super::{CollectionInfo, Store};
 use crate::mongo::{Error, WRITE_DEADLINE};
 use crate::record::{Key, Rules};
 
+/// Which state of the documents a read shows.
+#[derive(Clone, Copy, PartialEq)]
+pub enum View {
+    /// One that is as durable as the worker's writes, and no older than the read.
+    Durable,
+    /// The newest, which a failover may take back.
+    Latest,
+}
+
 impl Store {
-    /// A document that does not fit the one reply is taken for absent, and gets an upsert later.
+    /// Documents that do not fit the one reply are left out.
     pub(super) async fn read(
         &self,
         keys: Vec<&Key>,
+        view: View,
         info: &CollectionInfo,
     ) -> Result<RawDocumentBuf, Error> {
         let rules = &self.rules;
@@ -23,14 +33,17 @@ impl Store {
         };
         let filter: RawDocumentBuf = rules.key_names.iter().enumerate().map(any_of).collect();
         let projection: RawDocumentBuf = rules.top_level_names().map(|name| (name, 1)).collect();
-        let majority = self.mongo.config.writes_to_majority();
+        let concern = match view == View::Durable && self.mongo.config.writes_to_majority() {
+            true => self.mongo.current_majority(WRITE_DEADLINE).await?,
+            false => rawdoc! {"level": "local"},
+        };
         let command = rawdoc! {
             "find": self.name(),
             "filter": filter,
             "projection": projection,
             "batchSize": i32::MAX,
             "singleBatch": true,
-            "readConcern": {"level": if majority { "majority" } else { "local" }},
+            "readConcern": concern,
         };
         let command = info.with_simple_collation(command);
         self.mongo.send(command, WRITE_DEADLINE).await

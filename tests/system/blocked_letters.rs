@@ -93,10 +93,13 @@ async fn a_consumer_timeout_does_not_wear_down_the_delivery_limit_of_a_blocked_l
 }
 
 #[tokio::test]
-async fn a_record_that_timed_out_for_lack_of_evidence_gets_it_from_newer_messages() {
-    let rabbit = Rabbit::started(&["consumer_timeout = 6000"]).await;
+async fn an_odd_insert_during_a_recrawl_is_refused_after_a_consumer_timeout() {
+    let rabbit = Rabbit::started(&["consumer_timeout = 2000"]).await;
     let scene = crate::odd_records::with_text_index(Scene::on_rabbit(rabbit.url()).await).await;
+    let scene = scene.with("worker.stuck_after", "5s");
     scene.declare_quorum(&scene.name, 1).await;
+    let recrawl = || crate::odd_records::good(0..50);
+    scene.ingest(recrawl()).await;
     let worker = scene.worker().await;
     scene
         .publish([json!({"name": "x", "language": "zh"})])
@@ -105,13 +108,7 @@ async fn a_record_that_timed_out_for_lack_of_evidence_gets_it_from_newer_message
         worker.get("/readyz").await.1.contains("rabbitmq")
     })
     .await;
-    scene.publish(crate::odd_records::good(0..50)).await;
-    until("it has subscribed again", async || {
-        worker.acked().await >= 50
-    })
-    .await;
-    // Those may have been sent just before the redelivered record, and so be no evidence.
-    scene.publish(crate::odd_records::good(50..51)).await;
-    worker.acks(52).await;
+    scene.publish(recrawl()).await;
+    worker.acks(51).await;
     assert_eq!(scene.rejects().await.len(), 1);
 }

@@ -66,7 +66,7 @@ async fn losing_the_queue_leaders_node_under_load_loses_nothing() {
 
 #[tokio::test]
 #[ignore = "a cluster test"]
-async fn on_two_shards_the_race_holds_each_update_goes_to_one_and_evidence_stays_on_it() {
+async fn on_two_shards_the_race_holds_each_update_goes_to_one_and_its_faults_reject_nothing() {
     let config = Mongod::replica_set("config", 1, &["--configsvr"]).await;
     let router = Mongod::router(&config[0]).await;
     let mut shards = Vec::new();
@@ -107,7 +107,7 @@ async fn on_two_shards_the_race_holds_each_update_goes_to_one_and_evidence_stays
 
     let mut updated = HashSet::new();
     for database in databases {
-        let not_a_probe = doc! {"op": "update", "command.q.name": {"$ne": ""}, "errCode": null};
+        let not_a_probe = doc! {"op": "update", "command.q.name": {"$gt": ""}, "errCode": null};
         let profile = database
             .collection::<Document>("system.profile")
             .find(not_a_probe)

@@ -50,6 +50,10 @@ async fn acks_and_grants_wait_for_the_journal_of_a_replica_set() {
     nothing_is_confirmed_while_the_journal_stands_still(mongod).await;
 }
 
+fn updates_of_companies() -> Document {
+    doc! {"nMatched": 1, "ns": {"$regex": "companies$"}}
+}
+
 /// Of the newest profiled command that matches.
 async fn write_concern(scene: &Scene, filter: Document) -> Document {
     let profile = scene.database.collection::<Document>("system.profile");
@@ -77,7 +81,7 @@ async fn writes_ask_for_majority_and_journal_unless_the_url_says_otherwise() {
 
         assert_eq!(write_concern(&scene, doc! {"op": "insert"}).await, concern);
         let profile = scene.database.collection::<Document>("system.profile");
-        let matched = profile.count_documents(doc! {"nMatched": 1}).await;
+        let matched = profile.count_documents(updates_of_companies()).await;
         assert_eq!(matched.unwrap(), rewrites);
     }
 }
@@ -122,6 +126,6 @@ async fn a_replica_set_that_becomes_a_standalone_is_not_trusted_on_a_read() {
         worker.acks(acked).await;
     }
     let profile = scene.database.collection::<Document>("system.profile");
-    let matched = profile.count_documents(doc! {"nMatched": 1}).await;
+    let matched = profile.count_documents(updates_of_companies()).await;
     assert!(matched.unwrap() >= 2);
 }

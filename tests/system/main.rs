@@ -7,6 +7,7 @@
     reason = "a test fails by panicking"
 )]
 
+mod blame;
 mod blocked_letters;
 mod checking;
 mod clusters;

@@ -54,7 +54,7 @@ async fn other_writers_fields_stay_and_unchanged_records_are_not_written() {
     let profile = scene.database.collection::<Document>("system.profile");
     assert_eq!(
         profile
-            .count_documents(doc! {"nMatched": {"$gt": 0}})
+            .count_documents(doc! {"nMatched": {"$gt": 0}, "ns": {"$regex": "companies$"}})
             .await
             .unwrap(),
         0

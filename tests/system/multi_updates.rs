@@ -25,7 +25,8 @@ pub async fn start_profiling(scene: &Scene) {
 pub async fn statements(scene: &Scene, is_multi: bool) -> u64 {
     let multi = if is_multi { "$eq" } else { "$ne" };
     let filter = doc! {
-        "op": "update", "command.multi": {multi: true}, "command.u.$unset": {"$exists": false},
+        "op": "update", "ns": format!("{}.companies", scene.name),
+        "command.multi": {multi: true}, "command.q.name": {"$ne": ""},
     };
     let profile = scene.database.collection::<Document>("system.profile");
     profile.count_documents(filter).await.unwrap()
@@ -95,7 +96,7 @@ async fn what_others_write_between_the_read_and_the_statement_is_merged() {
 
 /// With the last document at fault, the others are written by a statement that reports only failure.
 #[tokio::test]
-async fn a_record_that_fails_the_statement_is_refused_alone_with_the_others_as_evidence() {
+async fn a_record_that_fails_the_statement_is_refused_alone() {
     for odd in [0, 5, 9] {
         let scene = Scene::new().await.with("record.keep", "place");
         let scene = scene.with("worker.stuck_after", "100ms");

@@ -1,10 +1,12 @@
 //! Whatever MongoDB answers about one record, all others are stored and acked.
 
+use std::time::Duration;
+
 use futures_util::TryStreamExt;
 use mongodb::bson::{DateTime, Document, doc};
 use serde_json::{Value, json};
 
-use crate::support::{Mongod, Process, Scene, assert_mentions, until};
+use crate::support::{Mongod, PROMPTLY, Process, Scene, assert_mentions, until, within};
 
 /// A text index takes `language` for its own, and fails on one that it does not know (17262).
 pub async fn with_text_index(scene: Scene) -> Scene {
@@ -14,7 +16,7 @@ pub async fn with_text_index(scene: Scene) -> Scene {
         .with("worker.stuck_after", "2s")
 }
 
-async fn create_index(scene: &Scene, index: Document) {
+pub async fn create_index(scene: &Scene, index: Document) {
     let command = doc! {"createIndexes": "companies", "indexes": [index]};
     scene.database.run_command(command).await.unwrap();
 }
@@ -60,7 +62,7 @@ async fn a_code_on_no_list_refuses_only_its_record_and_is_then_known() {
         [doc! {"name": "x", "abbs": [], "source": ["later"]}]
     );
 
-    // The same key needs no new evidence, and another key beside evidence does not wait.
+    // Later records with that code do not wait.
     scene.publish([odd("x")]).await;
     worker.acks(3003).await;
     scene.publish([json!([odd("y"), {"name": "z"}])]).await;
@@ -70,78 +72,90 @@ async fn a_code_on_no_list_refuses_only_its_record_and_is_then_known() {
 }
 
 #[tokio::test]
-async fn an_odd_record_that_opens_a_short_burst_has_the_rest_as_evidence() {
-    let scene = with_text_index(Scene::new().await).await;
-    let odd = json!({"name": "x", "language": "zh"});
-    let (_, rejects) = ingest(&scene, [odd].into_iter().chain(good(0..600))).await;
-    assert_eq!(rejects.len(), 1);
-}
-
-#[tokio::test]
-async fn an_odd_update_is_refused_beside_updates_but_not_beside_skips_or_inserts() {
+async fn an_odd_insert_or_update_is_refused_with_no_other_traffic() {
     let scene = (Scene::new().await.with("record.keep", "place")).with("worker.stuck_after", "1s");
     create_index(&scene, doc! {"key": {"place": "2d"}, "name": "map"}).await;
-    scene.ingest(good(0..3)).await;
+    scene.ingest(good(0..1)).await;
     let worker = scene.worker().await;
-    scene
-        .publish([json!({"name": "good 0", "place": [500, 500]})])
-        .await;
-    worker
-        .turns_unready("13027 to worker.permanent_codes")
-        .await;
-    assert_mentions(&worker.get("/readyz").await.1, &["good 0"]);
-
-    scene.publish(good(1..5)).await;
-    worker.acks(4).await;
-    let retries = worker.metric("retries_total").await;
-    worker.reaches("retries_total", retries.max(6) + 2).await;
-    assert_eq!(worker.metric("messages_in_flight").await, 1);
-
-    scene
-        .publish([json!({"name": "good 1", "place": [5, 5]})])
-        .await;
-    worker.acks(6).await;
-    assert_mentions(&scene.rejects().await[0].1, &["refused", "13027"]);
-    scene.drain([worker.ready().await]).await;
+    let odd = ["good 0", "new"].map(|name| json!({"name": name, "place": [500, 500]}));
+    scene.publish(odd).await;
+    let limit = Duration::from_secs(1) + PROMPTLY;
+    within(limit, "both are refused", async || {
+        worker.acked().await == 2
+    })
+    .await;
+    for (_, why) in scene.rejects().await {
+        assert_mentions(&why, &["refused", "13027"]);
+    }
+    assert_eq!(scene.documents().await.len(), 1);
 }
 
 #[tokio::test]
-async fn held_records_that_fill_the_memory_budget_do_not_keep_their_evidence_out() {
-    let scene = with_text_index(Scene::new().await).await;
-    let scene = scene.with("record.keep", "language,text");
-    let odd =
-        |n: usize| json!({"name": n.to_string(), "language": "zh", "text": "x".repeat(1_000_000)});
-    let later = json!({"name": "19", "source": ["later"]});
-    let worker = scene.worker().await;
-    scene.publish((0..20).map(odd).chain([later])).await;
-    worker.turns_unready("17262").await;
-    // It has the key of a message that waits for room, and must not pass it.
-    assert_eq!(scene.documents().await, []);
-    scene.publish(good(0..5)).await;
-    until("the first are refused", async || worker.acked().await > 20).await;
-    scene.publish(good(5..10)).await;
-    worker.acks(31).await;
-    assert_eq!(scene.rejects().await.len(), 20);
-}
-
-#[tokio::test]
-async fn a_held_record_is_freed_by_a_purge_or_by_the_operators_code() {
+async fn with_nothing_else_written_ten_are_refused_and_the_rest_wait_for_a_write_or_the_operator() {
     let mut scene = with_text_index(Scene::new().await).await;
-    let network = scene.proxy_rabbit().await;
-    let odd = [json!({"name": "x", "language": "zh"})];
+    let odd = || (0..25).map(|n: i32| json!({"name": n.to_string(), "language": "zh"}));
     let worker = scene.worker().await;
-    scene.publish(odd.clone()).await;
-    worker.turns_unready("17262").await;
+    scene.publish(odd()).await;
+    worker
+        .turns_unready("17262 to worker.permanent_codes")
+        .await;
+    worker.acks(10).await;
+    assert_eq!(worker.metric("messages_in_flight").await, 15);
+    scene.publish(good(0..1)).await;
+    worker.acks(26).await;
+    worker.ready().await.stop().await;
+    assert_eq!(scene.rejects().await.len(), 25);
+
+    scene.set("worker.permanent_codes", "13027, 17262");
+    scene.set("worker.stuck_after", "1h");
+    assert_eq!(ingest(&scene, odd()).await.1.len(), 25);
+}
+
+#[tokio::test]
+async fn a_held_record_is_given_up_when_its_message_is_gone() {
+    let scene = with_text_index(Scene::new().await).await;
+    let mut scene = scene.with("worker.stuck_after", "1h");
+    let network = scene.proxy_rabbit().await;
+    let worker = scene.worker().await;
+    scene
+        .publish([json!({"name": "x", "language": "zh"})])
+        .await;
+    worker.reaches("records_waiting", 1).await;
     network.cut();
     scene.reaches_depth(&scene.name, 1).await;
     scene.take(&scene.name).await;
     network.heal();
-    worker.recovers().await;
-    worker.stop().await;
+    until("it is given up", async || {
+        worker.metric("records_waiting").await == 0
+    })
+    .await;
+    worker.ready().await.stop().await;
+}
 
-    scene.set("worker.permanent_codes", "13027, 17262");
-    scene.set("worker.stuck_after", "1h");
-    assert_eq!(ingest(&scene, odd).await.1.len(), 1);
+#[tokio::test]
+async fn a_full_document_refuses_what_would_grow_it_in_a_few_tries_and_takes_the_rest() {
+    let scene = Scene::new().await;
+    let full = |filler: &str| doc! {"_id": 1, "name": "full", "abbs": ["a"], "source": ["s"], "filler": filler};
+    let room = (16 << 20) - full("").to_vec().unwrap().len();
+    let full = full(&"x".repeat(room - 5));
+    scene.companies().insert_one(full).await.unwrap();
+    let only_failures = doc! {"profile": 1, "filter": {"errCode": {"$exists": true}}};
+    scene.database.run_command(only_failures).await.unwrap();
+    let message = |n: usize| match n % 100 {
+        0 => json!({"name": "full", "source": "s", "abbs": (n / 100 % 10).to_string()}),
+        _ if n.is_multiple_of(10) => json!({"name": "full", "source": format!("site {n:04}")}),
+        _ => json!({"name": n.to_string()}),
+    };
+    let (_, rejects) = ingest(&scene, (0..3000).map(message)).await;
+    assert_eq!(rejects.len(), 270);
+    let (last, companies) = (doc! {"name": "full", "abbs": ["9"]}, scene.companies());
+    assert_eq!(companies.count_documents(last).await.unwrap(), 1);
+    let profile = scene.database.collection::<Document>("system.profile");
+    let tries = profile
+        .count_documents(doc! {"op": "update"})
+        .await
+        .unwrap();
+    assert!((1..135).contains(&tries), "{tries}");
 }
 
 #[tokio::test]
@@ -153,7 +167,7 @@ async fn a_server_that_fails_every_write_of_a_kind_gets_nothing_rejected() {
     scene.ingest(good(0..20)).await;
     let worker = scene.worker().await;
 
-    // Its code, InternalError, is on no list. Inserts go on working, which proves nothing.
+    // Its code, InternalError, is on no list. Inserts go on working.
     mongod.fail("failAllUpdates", Some(doc! {})).await;
     let changed = (0..20).map(|n| json!({"name": format!("good {n}"), "source": ["new"]}));
     scene.publish(changed.chain(good(20..40))).await;
@@ -243,7 +257,10 @@ async fn long_lists_are_united_in_order_and_only_their_new_entries_are_sent() {
     scene.publish([message(171_001)]).await;
     worker.acks(21).await;
     let profile = scene.database.collection::<Document>("system.profile");
-    let updates = profile.find(doc! {"nModified": 1}).await.unwrap();
+    let updates = profile
+        .find(doc! {"nModified": 1, "command.q.name": "a"})
+        .await
+        .unwrap();
     let updates: Vec<_> = updates.try_collect().await.unwrap();
     let sent = updates[0]
         .get_document("command")

@@ -72,6 +72,15 @@ impl Job {
         self.progress().reply.as_ref().is_none_or(Reply::is_closed)
     }
 
+    /// The same for all jobs of one message, while any of them exists.
+    pub fn message_id(&self) -> usize {
+        Arc::as_ptr(&self.message).addr()
+    }
+
+    pub fn is_of_rejected_message(&self) -> bool {
+        self.progress().first_refusal.is_some()
+    }
+
     /// The only way to a verdict: a job that is merely dropped leads to no ack.
     pub fn settle(self, result: Result<(), Rejection>) {
         let mut progress = self.progress();

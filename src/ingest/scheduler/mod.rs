@@ -1,10 +1,11 @@
 //! Decides what is written when. The key is the unit of order, outcome and retry.
 
+mod blame;
 mod job;
+mod policy;
 mod queues;
 mod ready;
 mod run;
-mod suspicion;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,10 +16,12 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, interval, sleep_until};
 
+pub use self::policy::Control;
+
 use self::job::Submission;
 use self::queues::{Queues, Write};
 use super::WorkerSettings;
-use crate::record::{Record, Rejection, Rules};
+use crate::record::{Key, Record, Rejection, Rules};
 use crate::store::{Batch, Report};
 use crate::telemetry::{Condition, Metrics};
 
@@ -34,9 +37,9 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Where the scheduler's batches go: the store, or a script in tests.
 ///
-/// `write` tries each change once, applies those of one key in the order given, and returns an
-/// outcome for each. The call must return in bounded time. It does not promise that a change that
-/// failed was not applied, nor that it will not be applied later.
+/// `write` applies the changes of one key in the order given, and returns an outcome for each. Each
+/// call must return in bounded time. It does not promise that a change that failed was not applied,
+/// nor that it will not be applied later.
 pub trait Writer: Send + Sync + 'static {
     /// Whether the database checks values, so that it must see each one.
     fn may_refuse(&self) -> bool;
@@ -45,6 +48,10 @@ pub trait Writer: Send + Sync + 'static {
     fn is_far(&self) -> bool;
 
     fn write(&self, batch: Batch) -> impl Future<Output = Report> + Send;
+
+    /// Makes writes that hold nothing of any record, and that a fault of the server would strike as
+    /// it does the writes of these keys. A fault that strikes only real changes may spare them.
+    fn control(&self, keys: &[Key]) -> impl Future<Output = Control> + Send;
 }
 
 /// Yields once each record of a message is durably stored or refused, with the first refusal.
@@ -101,7 +108,7 @@ struct Driver<W> {
     queues: Queues,
     /// The writes in progress, by `Write::number`.
     under_way: HashMap<u64, Write>,
-    tasks: JoinSet<(u64, Report)>,
+    tasks: JoinSet<(u64, (Report, Option<Control>))>,
     condition: Condition,
 }
 
@@ -114,9 +121,9 @@ impl<W: Writer> Driver<W> {
                 biased;
                 _ = reviews.tick() => self.review(),
                 Some(ended) = self.tasks.join_next() => {
-                    let (number, report) = ended?;
+                    let (number, (report, control)) = ended?;
                     if let Some(write) = self.under_way.remove(&number) {
-                        self.queues.finish(write, report);
+                        self.queues.finish(write, report, control);
                     }
                 }
                 Some(()) = OptionFuture::from(next_retry.map(sleep_until)) => {}
@@ -145,8 +152,9 @@ impl<W: Writer> Driver<W> {
                 return;
             };
             let (writer, number) = (self.writer.clone(), write.number);
+            let suspects = write.suspects.clone();
             self.under_way.insert(number, write);
-            (self.tasks).spawn(async move { (number, writer.write(batch).await) });
+            (self.tasks).spawn(async move { (number, round(&*writer, batch, &suspects).await) });
         }
     }
 
@@ -161,5 +169,22 @@ impl<W: Writer> Driver<W> {
     }
 }
 
+/// Writes the batch, and beside it a control if it has keys that are on trial.
+async fn round(writer: &impl Writer, batch: Batch, suspects: &[Key]) -> (Report, Option<Control>) {
+    if suspects.is_empty() {
+        return (writer.write(batch).await, None);
+    }
+    // In a fixed order, a throttle that passes every second write would always fail the suspects.
+    if fastrand::bool() {
+        let control = writer.control(suspects).await;
+        (writer.write(batch).await, Some(control))
+    } else {
+        let report = writer.write(batch).await;
+        (report, Some(writer.control(suspects).await))
+    }
+}
+
+#[cfg(test)]
+pub mod script;
 #[cfg(test)]
 mod tests;

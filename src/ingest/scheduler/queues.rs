@@ -4,23 +4,23 @@
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::Instant;
 use tracing::{debug, warn};
 
+use super::blame::{Blame, Blames};
 use super::job::{Job, Submission};
+use super::policy::{Attempt, Control, Fate, Next, Retry, Trouble, decide};
 use super::ready::{Ready, ReadyKeys};
-use super::run::{Folding, Run};
-use super::suspicion::{Evidence, Suspicion, Trial};
+use super::run::Run;
 use crate::backoff::Backoff;
 use crate::ingest::WorkerSettings;
 use crate::record::{Key, Reason, Rules};
-use crate::store::{Batch, Class, Failure, Outcome, Report};
+use crate::store::{Batch, Outcome, Report};
 use crate::telemetry::Metrics;
 
 const MAX_WRITE_WEIGHT: usize = 2 << 20;
-/// A failed batch is cut into this many parts. Halving would take nine timeouts to find a record.
-const PARTS: usize = 8;
 
 pub struct Queues {
     settings: WorkerSettings,
@@ -29,7 +29,7 @@ pub struct Queues {
     keys: HashMap<Key, KeyQueue>,
     ready: ReadyKeys,
     waiting: BTreeMap<Instant, Vec<Ready>>,
-    evidence: Evidence,
+    blames: Blames,
     next_write: u64,
     all_were_new: bool,
 }
@@ -38,19 +38,18 @@ pub struct Queues {
 struct KeyQueue {
     /// The key's jobs that are not in a write.
     jobs: VecDeque<Job>,
-    retry: Option<Box<Retry>>,
+    /// `None` until one of its writes fails.
+    setback: Option<Box<Setback>>,
 }
 
-/// What a key's last write showed.
 #[derive(Default)]
-struct Retry {
+struct Setback {
+    retry: Retry,
+    /// Why it backs off now.
+    trouble: Option<Trouble>,
+    /// How often it has backed off since one of its records was settled.
     failures: u32,
-    server_fault: Option<Arc<Failure>>,
-    suspicion: Option<Suspicion>,
-    /// The most records in a write that this key joins.
-    max_batch: Option<usize>,
-    has_refusals: bool,
-    /// The records that were waiting after it failed.
+    /// The records that had to wait after its last write.
     held: usize,
 }
 
@@ -58,21 +57,16 @@ struct Retry {
 pub struct Write {
     pub number: u64,
     pub started: Instant,
+    /// The keys that are on trial. If there are any, the write needs a control.
+    pub suspects: Vec<Key>,
     runs: Vec<Run>,
     records: usize,
-}
-
-/// What follows from a failure.
-enum Next {
-    Refuse,
-    RetryNow,
-    RetryLater,
 }
 
 impl Queues {
     pub fn new(settings: WorkerSettings, rules: Rules, metrics: Arc<Metrics>) -> Self {
         Self {
-            evidence: Evidence::new(settings.stuck_after),
+            blames: Blames::default(),
             settings,
             rules,
             metrics,
@@ -100,7 +94,7 @@ impl Queues {
                     self.ready.extend([(job.input, place.key().clone())]);
                     place.insert(KeyQueue {
                         jobs: [job].into(),
-                        retry: None,
+                        setback: None,
                     });
                 }
             }
@@ -126,7 +120,7 @@ impl Queues {
     /// Takes ready keys until the batch is full.
     pub fn next_write(&mut self, may_refuse: bool) -> Option<(Write, Batch)> {
         let started = Instant::now();
-        let (mut runs, mut changes) = (Vec::new(), Vec::new());
+        let (mut runs, mut changes, mut suspects) = (Vec::new(), Vec::new(), Vec::new());
         let (mut records, mut weight, mut limit) = (0, 0, self.settings.batch_size);
         while let Some((input, key)) = self.ready.pop() {
             let Some(queue) = self.keys.get_mut(&key) else {
@@ -136,14 +130,18 @@ impl Queues {
                 self.keys.remove(&key);
                 continue;
             }
-            let (max_batch, max_run, folding) = queue.limits(&self.evidence, started, may_refuse);
-            if records >= limit.min(max_batch) || weight >= MAX_WRITE_WEIGHT {
+            let fresh = Retry::default();
+            let retry = (queue.setback.as_ref()).map_or(&fresh, |setback| &setback.retry);
+            let limits = retry.limits();
+            if records >= limit.min(limits.max_batch) || weight >= MAX_WRITE_WEIGHT {
                 self.ready.put_back((input, key));
                 break;
             }
-            limit = limit.min(max_batch);
-            let (room, how) = (max_run.min(limit - records), (&self.rules, folding));
-            let run = Run::take(key, &mut queue.jobs, room, how, &mut changes);
+            suspects.extend(retry.trial().map(|_| key.clone()));
+            limit = limit.min(limits.max_batch);
+            let how = (limits.max_run.min(limit - records), limits.statements);
+            let folding = (&self.rules, may_refuse);
+            let run = Run::take(key, &mut queue.jobs, how, folding, &mut changes);
             records += run.jobs.len();
             weight += run
                 .jobs
@@ -159,7 +157,6 @@ impl Queues {
         let batch = Batch {
             expects_new_keys: self.all_were_new && changes.len() == runs.len(),
             is_single_record: records == 1,
-            wants_evidence: self.evidence.is_wanted(),
             changes,
         };
         let number = self.next_write;
@@ -167,6 +164,7 @@ impl Queues {
         let write = Write {
             number,
             started,
+            suspects,
             runs,
             records,
         };
@@ -174,25 +172,60 @@ impl Queues {
     }
 
     /// Settles what the report allows, and puts each key that still has records back.
-    pub fn finish(&mut self, mut write: Write, report: Report) {
+    pub fn finish(&mut self, write: Write, report: Report, control: Option<Control>) {
         let now = Instant::now();
         (self.metrics.write_seconds).observe((now - write.started).as_secs_f64());
         self.metrics.races.inc_by(report.races);
-        self.evidence.add(report.evidence);
-        self.all_were_new = (report.outcomes.iter()).all(|o| matches!(o, Outcome::Inserted));
+        let mut outcomes = report.outcomes.as_slice();
+        if (outcomes.iter()).any(|o| matches!(o, Outcome::Inserted | Outcome::Updated)) {
+            self.blames.note_change(write.started);
+        }
+        self.all_were_new = outcomes.iter().all(|o| matches!(o, Outcome::Inserted));
         debug!(records = write.records, "batch written");
 
         // Keys that failed alike wait alike, so that they share their next write too.
-        let mut retry_times = HashMap::new();
-        let (mut outcomes, mut has_retries) = (report.outcomes.as_slice(), false);
-        for mut run in std::mem::take(&mut write.runs) {
+        let (mut delays, mut has_retries) = (HashMap::new(), false);
+        for mut run in write.runs {
             let changes = if run.is_folded { 1 } else { run.jobs.len() };
             let theirs = outcomes.split_off(..changes).unwrap_or_default();
             let Some(mut queue) = self.keys.remove(&run.key) else {
                 continue;
             };
-            let next = self.settle(&mut run, &mut queue, theirs, &write);
-            has_retries |= !run.jobs.is_empty();
+            let stored = theirs.iter().take_while(|outcome| outcome.is_stored());
+            let records = if run.is_folded { run.jobs.len() } else { 1 };
+            stored.clone().for_each(|o| self.count(o, records as u64));
+            let mut delay = Duration::ZERO;
+            if queue.setback.is_none() && stored.count() == changes {
+                run.jobs.drain(..).for_each(|job| job.settle(Ok(())));
+            } else {
+                let each = theirs
+                    .iter()
+                    .flat_map(|o| std::iter::repeat_n(o.clone(), records));
+                let setback = queue.setback.get_or_insert_default();
+                let attempt = Attempt {
+                    outcomes: &Vec::from_iter(each),
+                    is_folded: run.is_folded,
+                    batch_records: write.records,
+                    control: control.as_ref(),
+                    refusable: self.refusable(&setback.retry, &run, now),
+                    now,
+                };
+                let next = self.settle(&mut run, &mut setback.retry, &attempt);
+                if run.jobs.len() < attempt.outcomes.len() {
+                    setback.failures = 0;
+                }
+                (delay, setback.trouble) = match next {
+                    Next::After(delay) => (delay, None),
+                    Next::BackOff(trouble) => {
+                        setback.failures += 1;
+                        let shared = delays.entry(setback.failures);
+                        let delay = *shared.or_insert_with_key(|count| Backoff::after(*count));
+                        (delay, Some(trouble))
+                    }
+                };
+                setback.held = (run.jobs.len() + queue.jobs.len()) * usize::from(!delay.is_zero());
+                has_retries |= !run.jobs.is_empty();
+            }
             for mut job in run.jobs.into_iter().rev() {
                 job.may_have_landed = true;
                 queue.jobs.push_front(job);
@@ -200,103 +233,60 @@ impl Queues {
             let Some(ready) = queue.jobs.front().map(|job| (job.input, run.key.clone())) else {
                 continue;
             };
-            if let Some(retry) = &mut queue.retry {
-                retry.held = queue.jobs.len() * usize::from(retry.failures > 0);
-            }
-            match (next, &queue.retry) {
-                (Some(Next::RetryLater), Some(retry)) => {
-                    let time = *(retry_times.entry(retry.failures))
-                        .or_insert_with(|| now + Backoff::after(retry.failures));
-                    let suspicion = retry.suspicion.as_ref();
-                    let suspicion = suspicion.filter(|_| retry.server_fault.is_none());
-                    let due = suspicion.and_then(|suspicion| self.evidence.due(suspicion));
-                    let time = due.map_or(time, |due| due.min(time));
-                    self.waiting.entry(time).or_default().push(ready);
-                }
-                _ => self.ready.extend([ready]),
+            match delay.is_zero() {
+                true => self.ready.extend([ready]),
+                false => self.waiting.entry(now + delay).or_default().push(ready),
             }
             self.keys.insert(run.key, queue);
         }
         self.metrics.retries.inc_by(has_retries.into());
     }
 
-    /// Settles the run's jobs in order, up to the first that must be tried again. That one and
-    /// all after it stay in the run, even those that were written, since they must follow it.
-    fn settle(
-        &mut self,
-        run: &mut Run,
-        queue: &mut KeyQueue,
-        outcomes: &[Outcome],
-        write: &Write,
-    ) -> Option<Next> {
-        if let Some(retry) = &mut queue.retry {
-            (retry.server_fault, retry.has_refusals) = (None, false);
-        }
-        for outcome in outcomes {
-            let records = if run.is_folded { run.jobs.len() } else { 1 };
-            let result = match outcome {
-                Outcome::Failed(failure) => {
-                    let retry = queue.retry.get_or_insert_default();
-                    match self.judge(&run.key, retry, failure, records, write) {
-                        Next::Refuse => Err(Reason::Refused.because(&failure.detail)),
-                        retry => return Some(retry),
-                    }
-                }
-                stored => {
-                    self.count(stored, records as u64);
-                    Ok(())
-                }
-            };
-            queue.advance(records);
-            (run.jobs.drain(..records)).for_each(|job| job.settle(result.clone()));
-        }
-        None
+    /// The limit on refusals counts messages, so further records of a rejected one are free.
+    fn refusable(&self, retry: &Retry, run: &Run, now: Instant) -> usize {
+        let left = (retry.trial()).map_or(0, |trial| self.blames.refusals_left(trial.since, now));
+        let (mut messages, mut last) = (0, None);
+        let is_within = |job: &'_ &Job| {
+            let is_new = last.replace(job.message_id()) != Some(job.message_id());
+            messages += usize::from(is_new && !job.is_of_rejected_message());
+            messages <= left
+        };
+        run.jobs.iter().take_while(is_within).count()
     }
 
-    fn judge(
-        &mut self,
-        key: &Key,
-        retry: &mut Retry,
-        failure: &Arc<Failure>,
-        records: usize,
-        write: &Write,
-    ) -> Next {
-        let trial = Trial {
-            records,
-            started: write.started,
-            was_alone: write.records == 1,
-        };
-        let is_listed = self.settings.permanent_codes.contains(&failure.code);
-        let is_permanent = match failure.class {
-            Class::Batch => {
-                retry.max_batch = Some(write.records.div_ceil(PARTS));
-                return Next::RetryNow;
-            }
-            Class::Server => {
-                retry.server_fault = Some(failure.clone());
-                false
-            }
-            Class::Permanent => true,
-            Class::Unknown => {
-                is_listed
-                    || records > 1 && self.evidence.knows_key(key, failure.code)
-                    || (self.evidence).judge(key, &mut retry.suspicion, failure, &trial)
-            }
-        };
-        retry.has_refusals |= is_permanent;
-        if is_permanent && records == 1 {
-            return Next::Refuse;
-        } else if records > 1 && failure.class != Class::Server {
-            return Next::RetryNow;
+    /// Carries out the policy's decision. The jobs that are held stay in the run.
+    fn settle(&mut self, run: &mut Run, retry: &mut Retry, attempt: &Attempt) -> Next {
+        let trial = retry.trial();
+        let decision = decide(std::mem::take(retry), attempt, &self.blames, &self.settings);
+        *retry = decision.retry;
+        if let Some((code, blame)) = decision.blame {
+            self.blames.set(code, blame, attempt.now);
         }
-        if failure.class == Class::Unknown
-            && retry.suspicion.as_ref().is_some_and(|s| s.repeats == 2)
+        let is_trial_over = matches!(decision.blame, Some((_, Blame::Record)));
+        let fates = (decision.fates.into_iter()).chain(std::iter::repeat(Fate::Held));
+        for (job, fate) in std::mem::take(&mut run.jobs).into_iter().zip(fates) {
+            match fate {
+                Fate::Stored => job.settle(Ok(())),
+                Fate::Held => run.jobs.push_back(job),
+                Fate::Refused(failure) => {
+                    if let Some(trial) = trial.filter(|_| is_trial_over)
+                        && !job.is_of_rejected_message()
+                    {
+                        self.blames.note_refusal(trial.since, attempt.now);
+                    }
+                    job.settle(Err(Reason::Refused.because(&failure.detail)));
+                }
+            }
+        }
+        // Once for each trial that takes its time, after a round has shown that the server works.
+        if retry.trial().is_some_and(|trial| trial.rounds == 1)
+            && matches!(decision.next, Next::After(delay) if !delay.is_zero())
+            && let Some(failure) = attempt.outcomes.first().and_then(Outcome::failure)
         {
-            let (key, code, cause) = (key.join(", "), failure.code, &failure.detail);
+            let (key, code, cause) = (run.key.join(", "), failure.code, &failure.detail);
             warn!(key, code, cause, "a record waits on an unknown error");
         }
-        retry.failures += 1;
-        Next::RetryLater
+        decision.next
     }
 
     /// A record that was folded into another's insert counts as an update.
@@ -312,26 +302,26 @@ impl Queues {
     }
 
     pub fn export_waiting(&self) {
-        let retries = self.keys.values().filter_map(|queue| queue.retry.as_ref());
-        (self.metrics.waiting).set(retries.map(|retry| retry.held as i64).sum());
+        let setbacks = self.keys.values().filter_map(|q| q.setback.as_ref());
+        (self.metrics.waiting).set(setbacks.map(|setback| setback.held as i64).sum());
     }
 
-    /// Why records are held with no end in sight, if any are.
+    /// Why records are held with no end in sight, if any are. A fault of the server comes first.
     pub fn trouble(&self) -> Option<String> {
-        let retries = || (self.keys.iter()).filter_map(|(key, q)| Some((key, q.retry.as_ref()?)));
-        if let Some(failure) = retries().find_map(|(_, retry)| retry.server_fault.as_ref()) {
-            return Some(failure.detail.clone());
-        }
-        let suspects = retries().filter_map(|(key, retry)| Some((key, retry.suspicion.as_ref()?)));
-        let unexplained = suspects.filter(|(_, s)| s.repeats > 1 && !self.evidence.exists_for(s));
-        let (key, Suspicion { failure, .. }) = unexplained.min_by_key(|(key, _)| *key)?;
-        Some(format!(
-            "the record for {:?} is held, since no other write shows that the server works; if \
-             the fault is the record's, add {} to worker.permanent_codes: {:?}",
-            key.join(", "),
-            failure.code,
-            failure.detail,
-        ))
+        let troubles = (self.keys.iter())
+            .filter_map(|(key, queue)| Some((key, queue.setback.as_ref()?.trouble.as_ref()?)));
+        let is_limit = |trouble: &Trouble| matches!(trouble, Trouble::RefusalLimit(_));
+        let first = troubles.min_by_key(|(key, trouble)| (is_limit(trouble), *key));
+        Some(match first? {
+            (_, Trouble::Server(error)) => error.clone(),
+            (key, Trouble::RefusalLimit(failure)) => format!(
+                "the record for {:?} is held, since many records fail alike and no other is being \
+                 written; if the fault is theirs, add {} to worker.permanent_codes: {:?}",
+                key.join(", "),
+                failure.code,
+                failure.detail,
+            ),
+        })
     }
 }
 
@@ -339,42 +329,8 @@ impl KeyQueue {
     /// Drops the leading jobs of lost channels, and says whether any job is left.
     fn drop_abandoned(&mut self) -> bool {
         while self.jobs.pop_front_if(|job| job.is_abandoned()).is_some() {
-            self.advance(1);
+            self.setback = None;
         }
         !self.jobs.is_empty()
-    }
-
-    /// The first `records` jobs are done with.
-    fn advance(&mut self, records: usize) {
-        if let Some(retry) = &mut self.retry {
-            (retry.failures, retry.max_batch) = (0, None);
-            retry.suspicion.take_if(|suspicion| {
-                suspicion.records = suspicion.records.saturating_sub(records);
-                suspicion.records == 0
-            });
-        }
-    }
-
-    /// The most records in this key's next write, the most of its own, and how they may fold.
-    fn limits(
-        &self,
-        evidence: &Evidence,
-        now: Instant,
-        may_refuse: bool,
-    ) -> (usize, usize, Folding) {
-        let retry = self.retry.as_deref();
-        let folding = match retry {
-            Some(retry) if retry.has_refusals => Folding::None,
-            _ if may_refuse => Folding::Visible,
-            _ => Folding::Full,
-        };
-        let max_batch = retry.and_then(|r| r.max_batch).unwrap_or(usize::MAX);
-        match retry.and_then(|retry| retry.suspicion.as_ref()) {
-            None => (max_batch, usize::MAX, folding),
-            // Halving finds the record at fault without writing any that come after it.
-            Some(Suspicion { records, .. }) if *records > 1 => (max_batch, records / 2, folding),
-            Some(suspicion) if evidence.due(suspicion).is_some_and(|t| t <= now) => (1, 1, folding),
-            Some(_) => (max_batch, 1, folding),
-        }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::job::Job;
-use crate::record::{Key, Rules, fold, repeatable_prefix};
+use crate::record::{Field, Key, Record, Rules, fold, repeatable_prefix};
 use crate::store::Change;
 
 /// These two cap the work that one write does on one document, each rewrite of which costs the
@@ -14,28 +14,40 @@ const MAX_STATEMENTS: usize = 128;
 pub struct Run {
     pub key: Key,
     pub jobs: VecDeque<Job>,
-    /// The jobs share one change, or else each has its own.
+    /// Several jobs share one change, or else each has its own.
     pub is_folded: bool,
 }
 
+#[derive(Clone, Copy)]
+pub struct Limits {
+    /// The most records in the write.
+    pub max_batch: usize,
+    /// The most records of this key in it.
+    pub max_run: usize,
+    pub statements: Statements,
+}
+
 #[derive(Clone, Copy, PartialEq)]
-pub enum Folding {
-    Full,
-    /// The database checks values, so none may hide another.
-    Visible,
-    /// Some record is refused, and only separate statements show which.
-    None,
+pub enum Statements {
+    /// One for all records if they fold, and otherwise as `Ordered`.
+    Folded,
+    /// One for each record, up to the first that fails.
+    Ordered,
+    /// One for each record, whatever becomes of the others. That finds many refusals in one write.
+    Independent,
 }
 
 impl Run {
-    /// Takes up to `room` jobs from the front of `queue`, and adds their changes to `changes`.
+    /// Takes up to `room` jobs from the front of `queue`, and adds their changes to `changes`. With
+    /// `may_refuse` the database checks values, so none is folded away.
     pub fn take(
         key: Key,
         queue: &mut VecDeque<Job>,
-        room: usize,
-        (rules, folding): (&Rules, Folding),
+        (room, statements): (usize, Statements),
+        (rules, may_refuse): (&Rules, bool),
         changes: &mut Vec<Change>,
     ) -> Self {
+        let is_independent = statements == Statements::Independent;
         let (mut count, mut folded) = (1, None);
         if queue.len() > 1 && room > 1 {
             let mut weight = 0;
@@ -45,9 +57,11 @@ impl Run {
             });
             let records: Vec<_> = fitting.map(|job| &*job.record).collect();
             count = repeatable_prefix(&records, rules).clamp(1, MAX_STATEMENTS);
-            if folding != Folding::None {
-                let (record, length) = fold(&records, rules, folding == Folding::Visible);
-                if length >= count {
+            if is_independent {
+                count = count.min(reorderable_prefix(&records, rules).max(1));
+            } else if statements == Statements::Folded {
+                let (record, length) = fold(&records, rules, may_refuse);
+                if length >= count.max(2) {
                     (count, folded) = (length, Some(record));
                 }
             }
@@ -59,10 +73,12 @@ impl Run {
             Some(record) => changes.push(Change {
                 record: record.into(),
                 may_have_landed: jobs.iter().any(|job| job.may_have_landed),
+                is_independent,
             }),
             None => changes.extend(jobs.iter().map(|job| Change {
                 record: job.record.clone(),
                 may_have_landed: job.may_have_landed,
+                is_independent,
             })),
         }
         Self {
@@ -71,4 +87,18 @@ impl Run {
             is_folded,
         }
     }
+}
+
+/// How many of the first records leave the right values even if one of them lands before an earlier
+/// one, and all are then sent again. Only the order of a set's entries can differ.
+fn reorderable_prefix(records: &[&Record], rules: &Rules) -> usize {
+    let keeps_what_lands_first = |field: &Field| {
+        field.own_stamp().is_none() && !field.rule.collects() && !field.rule.compares_by_type()
+    };
+    let rows = || (0..rules.table.len()).filter(|&row| keeps_what_lands_first(&rules.table[row]));
+    let agrees = |record: &&&Record| {
+        let value = |record: &&Record, row| record.update(row).map(|update| update.value.clone());
+        rows().all(|row| value(record, row) == value(&records[0], row))
+    };
+    records.iter().take_while(agrees).count()
 }

@@ -1,133 +1,23 @@
 //! The scheduler on a scripted store, with paused time.
 
-use std::collections::HashSet;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use fastrand::Rng;
 use futures_util::future::join_all;
-use mongodb::bson::{DateTime, RawBson, rawbson};
+use mongodb::bson::{DateTime, RawArrayBuf, RawBson, rawbson};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
+use super::script::{ODD_CODE, Pattern, Script, has_source};
 use super::*;
+use crate::record::Reason;
+use crate::record::order::Ordered;
 use crate::record::tests::{Company, rules};
-use crate::record::{Key, Reason};
-use crate::store::{Class, Failure, Outcome, Scope, StatementKind};
 use crate::telemetry::Health;
 
-const ODD_CODE: i32 = 987_654;
 const STUCK_AFTER: Duration = Duration::from_secs(30);
+const MOMENT: Duration = Duration::from_secs(1);
 const LONG: Duration = Duration::from_mins(5);
-
-/// Refuses the sources `refused`, `odd` and `huge`, each in its own way, and fails at random.
-struct Script {
-    rules: Rules,
-    random: Rng,
-    fault_share: f64,
-    may_refuse: bool,
-    fails_everything: bool,
-    documents: HashMap<Key, Company>,
-    under_way: HashSet<Key>,
-    writes: usize,
-}
-
-fn has_source(value: Option<&RawBson>, source: &str) -> bool {
-    let entries = value.and_then(RawBson::as_array).into_iter().flatten();
-    entries
-        .flatten()
-        .any(|entry| entry.as_str() == Some(source))
-}
-
-fn mentions(record: &Record, source: &str) -> bool {
-    has_source(record.update(Rules::SOURCE_ROW).map(|u| &u.value), source)
-}
-
-fn scope() -> (Scope, Instant) {
-    let scope = Scope {
-        kind: StatementKind::Update,
-        shard: String::new(),
-    };
-    (scope, Instant::now())
-}
-
-impl Script {
-    fn answer(&mut self, batch: &Batch) -> Report {
-        let is_huge = batch.changes.iter().any(|c| mentions(&c.record, "huge"));
-        let too_large = [Class::Batch, Class::Permanent][usize::from(batch.is_single_record)];
-        let mut of_all = is_huge.then_some(too_large);
-        // The server stops somewhere. Its reply may be lost, whatever was applied by then.
-        let mut applied = usize::MAX;
-        if !is_huge && self.random.f64() < self.fault_share {
-            applied = self.random.usize(..=2 * batch.changes.len());
-            let timed_out = [Class::Batch, Class::Server][usize::from(batch.is_single_record)];
-            of_all = self
-                .random
-                .choice([None, Some(Class::Server), Some(timed_out)])
-                .unwrap();
-        }
-        let mut classes = Vec::new();
-        for (place, change) in batch.changes.iter().enumerate() {
-            let record = &*change.record;
-            classes.push(match () {
-                () if is_huge || place >= applied => Some(Class::Server),
-                () if mentions(record, "refused") => Some(Class::Permanent),
-                () if mentions(record, "odd") || self.fails_everything => Some(Class::Unknown),
-                () => {
-                    let old = self.documents.remove(&record.key);
-                    let new = old
-                        .unwrap_or(Company::new(&self.rules))
-                        .after([record], &self.rules);
-                    self.documents.insert(record.key.clone(), new);
-                    None
-                }
-            });
-        }
-        let has_evidence = of_all.is_none() && classes.contains(&None);
-        let failure = |class| Failure {
-            scope: Some(scope()),
-            has_evidence,
-            ..Failure::new(class, ODD_CODE, "scripted")
-        };
-        let outcome = |class: Option<Class>| match of_all.or(class) {
-            Some(class) => Outcome::Failed(failure(class).into()),
-            None => Outcome::Updated,
-        };
-        Report {
-            outcomes: classes.into_iter().map(outcome).collect(),
-            evidence: Vec::from_iter(has_evidence.then(scope)),
-            races: 0,
-        }
-    }
-}
-
-impl Writer for Arc<Mutex<Script>> {
-    fn may_refuse(&self) -> bool {
-        self.lock().unwrap().may_refuse
-    }
-
-    fn is_far(&self) -> bool {
-        true
-    }
-
-    async fn write(&self, batch: Batch) -> Report {
-        let keys: HashSet<_> = batch.changes.iter().map(|c| c.record.key.clone()).collect();
-        let delay = {
-            let mut script = self.lock().unwrap();
-            assert!(
-                script.under_way.is_disjoint(&keys),
-                "a key is in two writes"
-            );
-            script.under_way.extend(keys.clone());
-            script.writes += 1;
-            let is_slow = script.random.f64() < script.fault_share / 4.0;
-            script.random.u64(1..if is_slow { 20_000 } else { 20 })
-        };
-        sleep(Duration::from_millis(delay)).await;
-        let mut script = self.lock().unwrap();
-        script.under_way.retain(|key| !keys.contains(key));
-        script.answer(&batch)
-    }
-}
 
 struct Rig {
     scheduler: Scheduler,
@@ -138,17 +28,12 @@ struct Rig {
 
 impl Rig {
     fn new(seed: u64, settings: WorkerSettings) -> Self {
-        let rules = rules(json!({}));
-        let script = Arc::new(Mutex::new(Script {
-            rules: rules.clone(),
-            random: Rng::with_seed(seed),
-            fault_share: 0.0,
-            may_refuse: false,
-            fails_everything: false,
-            documents: HashMap::new(),
-            under_way: HashSet::new(),
-            writes: 0,
-        }));
+        let number = |rule| json!({"rule": rule, "type": "number"});
+        let merge = json!({
+            "a": "newest", "b": "union", "c": "first", "d": number("min"), "e": number("max"),
+        });
+        let rules = rules(json!({"merge": merge, "keep": "f"}));
+        let script = Script::new(&rules, seed);
         let mut health = Health::default();
         let (metrics, writes) = (Metrics::new(&[]).unwrap().into(), health.holding("writes"));
         let (scheduler, task) =
@@ -166,7 +51,7 @@ impl Rig {
         Self::new(0, WorkerSettings::default())
     }
 
-    fn script(&self) -> std::sync::MutexGuard<'_, Script> {
+    fn script(&self) -> MutexGuard<'_, Script> {
         self.script.lock().unwrap()
     }
 
@@ -180,17 +65,35 @@ impl Rig {
         }
     }
 
+    /// With some of the fields of every rule.
+    fn random_record(&self, random: &mut Rng, source: &str) -> Record {
+        let stamp = random.bool().then(|| random.i64(0..20));
+        let mut record = self.record(&random.u8(..5).to_string(), source, stamp);
+        for (row, field) in self.rules.table.iter().enumerate().skip(2) {
+            let number = random.i32(0..9);
+            let value = if field.rule.collects() {
+                rawbson!([number])
+            } else {
+                number.into()
+            };
+            let update = self.rules.update(row, value, record.observed_at);
+            record.updates.extend(random.bool().then_some(update));
+        }
+        record
+    }
+
+    fn submit_all(&self, input: usize, records: Vec<Record>) -> Verdict {
+        self.scheduler.submit(input, records, false, None)
+    }
+
     fn submit(&self, name: &str, source: &str) -> Verdict {
-        (self.scheduler).submit(0, vec![self.record(name, source, None)], false, None)
+        self.submit_all(0, vec![self.record(name, source, None)])
     }
 
     fn holds(&self, key: &[String], source: &str) -> bool {
         let script = self.script();
-        let company = script.documents.get(key);
-        has_source(
-            company.and_then(|c| c.0[Rules::SOURCE_ROW].0.as_ref()),
-            source,
-        )
+        let sources = (script.documents.get(key)).and_then(|c| c.0[Rules::SOURCE_ROW].0.as_ref());
+        has_source(sources, source)
     }
 }
 
@@ -199,29 +102,51 @@ async fn is_refused(verdict: &mut Verdict, within: Duration) -> Option<bool> {
     Some(verdict.is_err_and(|rejection| rejection.reason == Reason::Refused))
 }
 
+fn with_sorted_lists(mut company: Company) -> Company {
+    for (value, _) in &mut company.0 {
+        if let Some(RawBson::Array(list)) = value {
+            let mut entries: Vec<_> = list.into_iter().flatten().map(Ordered).collect();
+            entries.sort();
+            *value = Some(RawArrayBuf::from_iter(entries.iter().map(|e| e.0)).into());
+        }
+    }
+    company
+}
+
+const PATTERNS: [Pattern; 8] = [
+    Pattern::Random(0.2),
+    Pattern::Random(0.6),
+    Pattern::Random(0.9),
+    Pattern::Random(1.0),
+    Pattern::RealChanges(0.9),
+    Pattern::Bursts(Duration::from_millis(300)),
+    Pattern::Bursts(Duration::from_secs(70)),
+    Pattern::EverySecondCommand,
+];
+
 #[tokio::test(start_paused = true)]
-async fn any_mix_of_faults_acks_nothing_early_and_keeps_each_keys_order() {
-    for seed in 0..150 {
+async fn under_any_faults_only_bad_records_are_refused_and_each_key_keeps_its_order() {
+    for seed in 0..64 {
         let mut random = Rng::with_seed(seed);
         let settings = WorkerSettings {
             batch_size: random.choice([1, 7, 500]).unwrap(),
-            stuck_after: Duration::from_secs(2),
             ..WorkerSettings::default()
         };
         let rig = Rig::new(seed, settings);
-        rig.script().fault_share = 0.3;
+        rig.script().pattern = random.choice(PATTERNS).unwrap();
+        rig.script().code = random.choice([123_456, ODD_CODE]).unwrap();
+        rig.script().outage_share = random.choice([0.0, 0.3]).unwrap();
         rig.script().may_refuse = random.bool();
 
-        let mut records = Vec::new();
-        for number in 0..80 {
-            let bad = ["refused", "odd", "huge"].get(random.usize(..30));
-            let source = bad.map_or(
-                format!("{:02}", random.u8(..99) as usize * 100 + number),
-                |b| b.to_string(),
-            );
-            let stamp = random.bool().then(|| random.i64(..).rem_euclid(20));
-            let name = random.u8(..5).to_string();
-            records.push((rig.record(&name, &source, stamp), source, bad.is_some()));
+        let (mut records, bad_in) = (Vec::new(), random.choice([5, 30]).unwrap());
+        for number in 0..60 {
+            let bad = ["refused", "odd", "huge"].get(random.usize(..bad_in));
+            let source = bad.map_or(format!("{}.{number}", random.u8(..)), |b| b.to_string());
+            records.push((
+                rig.random_record(&mut random, &source),
+                source,
+                bad.is_some(),
+            ));
         }
         let arrivals = records.iter().scan(0, |time, entry| {
             *time += random.u64(1..8);
@@ -229,71 +154,129 @@ async fn any_mix_of_faults_acks_nothing_early_and_keeps_each_keys_order() {
         });
         let checks = join_all(arrivals.map(async |(time, (record, source, is_bad))| {
             sleep(time).await;
-            let verdict = rig.scheduler.submit(0, vec![record.clone()], false, None);
-            let is_stored = verdict.await.unwrap().is_ok();
+            let is_stored = rig
+                .submit_all(0, vec![record.clone()])
+                .await
+                .unwrap()
+                .is_ok();
             assert_eq!(is_stored, !is_bad, "seed {seed}");
             assert_eq!(rig.holds(&record.key, source), is_stored, "seed {seed}");
         }));
-        let evidence = async {
-            for _ in 0..1000 {
-                sleep(Duration::from_secs(5)).await;
-                rig.submit("other", "good").await.unwrap().unwrap();
-            }
+        let recovery = async {
+            sleep(4 * STUCK_AFTER).await;
+            rig.script().pattern = Pattern::Never;
+            rig.script().outage_share = 0.0;
+            // A code stays the server's for ten minutes, and then ten messages go each minute.
+            sleep(Duration::from_mins(15)).await;
         };
-        tokio::select! { _ = checks => {}, () = evidence => panic!("seed {seed} does not end") }
+        tokio::select! { _ = checks => {}, () = recovery => panic!("seed {seed} does not end") }
 
+        assert!(rig.script().writes < 4000, "seed {seed} does not back off");
         for name in (0..5).map(|name| name.to_string()) {
-            let good = records
-                .iter()
-                .filter(|(r, _, bad)| r.key[0] == name && !bad);
-            let expected = Company::new(&rig.rules).after(good.map(|(r, ..)| r), &rig.rules);
-            assert_eq!(rig.script().documents[&[name][..]], expected, "seed {seed}");
+            let theirs = || records.iter().filter(|(record, ..)| record.key[0] == name);
+            let good = theirs().filter(|(.., is_bad)| !is_bad).map(|(r, ..)| r);
+            let expected = Company::new(&rig.rules).after(good, &rig.rules);
+            let stored = rig.script().documents.remove(&[name.clone()][..]);
+            let mut both = [stored.unwrap_or(Company::new(&rig.rules)), expected];
+            let are_bad = Vec::from_iter(theirs().map(|(.., is_bad)| *is_bad));
+            if are_bad.windows(3).any(|three| three == [true; 3]) {
+                both = both.map(with_sorted_lists);
+            }
+            assert_eq!(both[0], both[1], "seed {seed}");
         }
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_odd_record_waits_with_its_key_and_then_its_code_is_known_for_a_while() {
-    let rig = Rig::plain();
-    let [mut before, mut odd, mut after] = ["1", "odd", "2"].map(|s| rig.submit("a", s));
-    let mut other = rig.submit("b", "1");
-    let moment = Duration::from_secs(1);
-    assert_eq!(is_refused(&mut before, moment).await, Some(false));
-    assert_eq!(is_refused(&mut other, moment).await, Some(false));
-    assert_eq!(is_refused(&mut odd, STUCK_AFTER - moment).await, None);
-    assert!(!rig.holds(&["a".into()], "2") && rig.health.causes().is_empty());
-    assert_eq!(is_refused(&mut odd, 2 * moment).await, Some(true));
-    assert_eq!(is_refused(&mut after, moment).await, Some(false));
-
-    assert_eq!(
-        is_refused(&mut rig.submit("a", "odd"), moment).await,
-        Some(true)
-    );
-    let mut alone = rig.submit("c", "odd");
-    assert_eq!(is_refused(&mut alone, moment).await, None);
-    rig.submit("b", "2").await.unwrap().unwrap();
-    assert_eq!(is_refused(&mut alone, 5 * moment).await, Some(true));
-
-    sleep(Duration::from_mins(11)).await;
-    let (mut odd, _other) = (rig.submit("a", "odd"), rig.submit("b", "3"));
-    assert_eq!(is_refused(&mut odd, STUCK_AFTER - moment).await, None);
+async fn a_lone_good_record_survives_any_pattern_of_faults() {
+    for (seed, pattern) in (0..80).zip(PATTERNS.iter().cycle()) {
+        let rig = Rig::new(seed, WorkerSettings::default());
+        rig.script().pattern = *pattern;
+        let mut verdict = rig.submit("a", "1");
+        let early = is_refused(&mut verdict, LONG).await;
+        assert_ne!(early, Some(true), "{pattern:?}, seed {seed}");
+        if early.is_none() {
+            assert_ne!(rig.health.causes(), [""; 0]);
+            rig.script().pattern = Pattern::Never;
+            assert_eq!(is_refused(&mut verdict, 5 * MOMENT).await, Some(false));
+        }
+    }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_server_that_fails_every_write_gets_nothing_refused() {
+async fn an_odd_record_is_refused_with_no_other_traffic_and_then_its_code_is_known_for_a_while() {
     let rig = Rig::plain();
-    rig.submit("earlier", "1").await.unwrap().unwrap();
-    rig.script().fails_everything = true;
-    let mut verdicts = ["a", "a", "b"].map(|name| rig.submit(name, "1"));
-    for verdict in &mut verdicts {
-        assert_eq!(is_refused(verdict, LONG).await, None);
-    }
-    let causes = rig.health.causes().concat();
-    assert!(causes.contains("\"a\"") && causes.contains("987654 to worker.permanent_codes"));
+    let [mut before, mut odd, mut after] = ["1", "odd", "2"].map(|s| rig.submit("a", s));
+    assert_eq!(is_refused(&mut before, MOMENT).await, Some(false));
+    assert_eq!(is_refused(&mut odd, STUCK_AFTER - MOMENT).await, None);
+    assert!(!rig.holds(&["a".into()], "2") && rig.health.causes().is_empty());
+    assert_eq!(is_refused(&mut odd, 2 * MOMENT).await, Some(true));
+    assert_eq!(is_refused(&mut after, MOMENT).await, Some(false));
 
-    rig.script().fails_everything = false;
-    for verdict in &mut verdicts {
-        assert_eq!(is_refused(verdict, LONG).await, Some(false));
+    let mut known = rig.submit("b", "odd");
+    assert_eq!(is_refused(&mut known, MOMENT).await, Some(true));
+    sleep(Duration::from_mins(11)).await;
+    let mut forgotten = rig.submit("a", "odd");
+    assert_eq!(is_refused(&mut forgotten, STUCK_AFTER - MOMENT).await, None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_code_that_a_stored_record_once_failed_with_refuses_nothing_for_ten_minutes() {
+    for records in [1, 3] {
+        let rig = Rig::plain();
+        rig.script().code = ODD_CODE;
+        rig.script().pattern = Pattern::RealChanges(1.0);
+        let mut good = rig.submit_all(0, vec![rig.record("a", "1", None); records]);
+        assert_eq!(is_refused(&mut good, MOMENT).await, None);
+        rig.script().pattern = Pattern::Never;
+        assert_eq!(is_refused(&mut good, MOMENT).await, Some(false));
+
+        let mut odd = rig.submit("b", "odd");
+        assert_eq!(is_refused(&mut odd, 2 * LONG).await, None);
+        assert_eq!(rig.health.causes(), ["writes: scripted"]);
+        assert_eq!(is_refused(&mut odd, 2 * STUCK_AFTER).await, Some(true));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn while_nothing_else_is_written_ten_messages_a_minute_are_refused() {
+    let rig = Rig::plain();
+    let odd = |name: usize| rig.record(&name.to_string(), "odd", None);
+    let mut array = rig.submit_all(0, (100..200).map(odd).collect());
+    sleep(MOMENT).await;
+    let verdicts = Vec::from_iter((0..40).map(|name| rig.submit_all(0, vec![odd(name)])));
+    let refused = || {
+        verdicts
+            .iter()
+            .filter(|verdict| !verdict.is_empty())
+            .count()
+    };
+    assert_eq!(is_refused(&mut array, STUCK_AFTER).await, Some(true));
+    sleep(Duration::from_secs(55)).await;
+    assert_eq!(refused(), 9);
+    let causes = rig.health.causes().concat();
+    assert!(
+        causes.contains("987654 to worker.permanent_codes"),
+        "{causes}"
+    );
+    sleep(Duration::from_secs(60)).await;
+    assert_eq!(refused(), 19);
+
+    rig.submit("other", "1").await.unwrap().unwrap();
+    sleep(5 * MOMENT).await;
+    assert_eq!((refused(), rig.health.causes().len()), (40, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_of_odd_records_shares_its_rounds_even_under_one_name() {
+    for names in [1, 1000] {
+        let rig = Rig::plain();
+        rig.submit("first", "odd").await.unwrap().unwrap_err();
+        let writes = rig.script().writes;
+        let odd = |n: usize| rig.record(&(n % names).to_string(), "odd", None);
+        let flood = rig.submit_all(0, (0..1000).map(odd).collect());
+        flood.await.unwrap().unwrap_err();
+        assert!(rig.script().writes - writes < 150);
     }
 }
 
@@ -304,9 +287,8 @@ async fn an_operators_code_refuses_at_once() {
         ..WorkerSettings::default()
     };
     let rig = Rig::new(0, settings);
-    let moment = Duration::from_secs(1);
     assert_eq!(
-        is_refused(&mut rig.submit("a", "odd"), moment).await,
+        is_refused(&mut rig.submit("a", "odd"), MOMENT).await,
         Some(true)
     );
 }
@@ -314,10 +296,11 @@ async fn an_operators_code_refuses_at_once() {
 #[tokio::test(start_paused = true)]
 async fn the_work_of_a_lost_channel_is_not_tried_again() {
     let rig = Rig::plain();
-    let mut verdict = rig.submit("a", "odd");
+    rig.script().pattern = Pattern::Random(1.0);
+    let mut verdict = rig.submit("a", "1");
     assert_eq!(is_refused(&mut verdict, LONG).await, None);
     drop(verdict);
-    sleep(Duration::from_secs(1)).await;
+    sleep(MOMENT).await;
     let writes = rig.script().writes;
     sleep(LONG).await;
     assert_eq!(
@@ -328,22 +311,21 @@ async fn the_work_of_a_lost_channel_is_not_tried_again() {
 
 #[tokio::test(start_paused = true)]
 async fn a_hot_name_takes_few_writes_under_a_validator_even_if_it_is_refused() {
-    for is_bad in [false, true] {
+    // 128 statements a write, after three single refusals have shown that their order is of no use.
+    for (is_bad, writes) in [(false, 8), (true, 3 + 8)] {
         let rig = Rig::plain();
         rig.script().may_refuse = true;
-        let source = |n: i64| {
-            if is_bad {
-                "refused".into()
-            } else {
-                n.to_string()
-            }
+        let record = |n: i64| {
+            let mut record = rig.record("hot", &n.to_string(), Some(n));
+            let refused = rig
+                .rules
+                .update(Rules::SOURCE_ROW, rawbson!(["refused"]), None);
+            is_bad.then(|| record.put(refused));
+            record
         };
-        let submit = |n| {
-            (rig.scheduler).submit(0, vec![rig.record("hot", &source(n), Some(n))], false, None)
-        };
-        let verdicts = join_all((0..1000).map(submit)).await;
+        let verdicts = join_all((0..1000).map(|n| rig.submit_all(0, vec![record(n)]))).await;
         assert!(verdicts.into_iter().all(|v| v.unwrap().is_err() == is_bad));
-        assert!(rig.script().writes <= 10);
+        assert_eq!(rig.script().writes, writes);
     }
 }
 
@@ -351,11 +333,9 @@ async fn a_hot_name_takes_few_writes_under_a_validator_even_if_it_is_refused() {
 async fn a_backlog_on_one_input_holds_up_no_other() {
     let rig = Rig::plain();
     let backlog = (0..20_000).map(|n| rig.record(&n.to_string(), "1", None));
-    let _backlog = rig.scheduler.submit(0, backlog.collect(), false, None);
+    let _backlog = rig.submit_all(0, backlog.collect());
     sleep(Duration::from_millis(1)).await;
-    let live = rig
-        .scheduler
-        .submit(1, vec![rig.record("live", "1", None)], false, None);
+    let live = rig.submit_all(1, vec![rig.record("live", "1", None)]);
     live.await.unwrap().unwrap();
     assert!(rig.script().documents.len() < 6000);
 }

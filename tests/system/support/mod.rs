@@ -1,6 +1,7 @@
 //! Real servers, the real binary, and ways to break them.
 
 mod load;
+mod no_pipelines;
 mod openapi;
 mod process;
 mod proxy;

@@ -67,16 +67,17 @@ impl Proxy {
         self.state.send_replace(State::Silent);
     }
 
-    /// Holds back the next request that has these bytes, until `heal`.
+    /// Holds back the next request that has these bytes, until `heal` or the next `hold`.
     pub fn hold(&self, bytes: &'static [u8]) {
         self.state.send_replace(State::Watching(bytes));
     }
 
+    pub fn holds_one(&self) -> bool {
+        *self.state.borrow() == State::Holding
+    }
+
     pub async fn is_holding(&self) {
-        until("a request is held", async || {
-            *self.state.borrow() == State::Holding
-        })
-        .await;
+        until("a request is held", async || self.holds_one()).await;
     }
 
     pub fn heal(&self) {
@@ -100,7 +101,7 @@ async fn relay(mut client: TcpStream, server_port: u16, state: watch::Sender<Sta
                 state.send_replace(State::Holding);
                 let _ = state
                     .subscribe()
-                    .wait_for(|state| *state == State::Open)
+                    .wait_for(|state| *state != State::Holding)
                     .await;
             }
             let _ = to_server.write_all(&buffer[..count]).await;
