@@ -14,6 +14,7 @@ mod input;
 mod lock;
 mod mongo;
 mod record;
+mod retract;
 mod rewrite;
 mod setting_types;
 mod settings;

@@ -11,7 +11,8 @@ use mongodb::bson::{Bson, Document, RawBsonRef, RawDocument, RawDocumentBuf, doc
 use crate::mongo::{DefaultCollation, WRITE_DEADLINE};
 use crate::record::order::Ordered;
 use crate::record::rule::Conflict;
-use crate::record::{Key, Record, text};
+use crate::record::sources::BY_SOURCE;
+use crate::record::{Key, Record, Update, text};
 use crate::store::{self, Store};
 
 const BATCH_RECORDS: usize = 1000;
@@ -151,25 +152,27 @@ impl Diff {
 
     fn compare(&mut self, record: &Record, document: &RawDocument) {
         let table = &self.store.rules.table;
-        let mut merged = Vec::new();
-        for update in &record.updates {
-            let field = &table[update.row];
-            match (field.read(document)).and_then(|old| Ok((old.value, field.merge(old, update)?)))
-            {
-                Ok((old, new)) => merged.extend(new.map(|new| (update.row, old, new))),
-                Err(Conflict) => {
-                    let why =
-                        || format!(": the rule of {} cannot use its stored value", field.path);
-                    return self.changes.refused.add(&record.key, why);
-                }
-            }
-        }
-        for (row, old, new) in merged {
+        let Ok(after) = record.apply(document, &self.store.rules) else {
+            let mut fields = record
+                .updates
+                .iter()
+                .map(|update| (update, &table[update.row]));
+            let at_fault = fields.find(|(update, field)| {
+                (field.read(document)).and_then(|old| field.merge(old, update)) == Err(Conflict)
+            });
+            let name = at_fault.map_or(BY_SOURCE.as_str(), |(_, field)| field.path.as_str());
+            let why = || format!(": the rule of {name} cannot use its stored value");
+            return self.changes.refused.add(&record.key, why);
+        };
+        for &Update { row, .. } in &record.updates {
+            let (old, Some(new)) = (table[row].value(document), table[row].value(&after)) else {
+                continue;
+            };
             let is_value = |value: &RawBsonRef| {
                 let is_empty = value.as_array().is_some_and(|list| list.is_empty());
                 !is_empty && !table[row].is_gap(Some(*value))
             };
-            let (changes, new) = (&mut self.changes.fields[row], new.as_raw_bson_ref());
+            let changes = &mut self.changes.fields[row];
             match old.filter(is_value) {
                 None if is_value(&new) => changes
                     .filled

@@ -266,7 +266,8 @@ impl Reader {
 
     /// Encodes the record, and fails if a worker would reject the body.
     fn message(&self, record: Record) -> Result<EncodedRecord, Rejection> {
-        let body = self.worker.mapping.to_json(&record, self.dates).to_string();
+        let named = record.naming_its_speakers(&self.worker.rules);
+        let body = self.worker.mapping.to_json(&named, self.dates).to_string();
         (self.worker).decode(body.as_bytes(), Envelope::default(), |_| ())?;
         Ok(EncodedRecord {
             record,

@@ -96,6 +96,10 @@ fn describe(report: &Summary) -> String {
             &report.corrected_values,
             "with a value that the corrections change",
         ),
+        (
+            &report.out_of_line,
+            "whose by_source is to be corrected, or gives a field another value",
+        ),
     ] {
         if tally.count > 0 {
             lines.extend(section(tally, "document", what));

@@ -7,9 +7,11 @@ mod health;
 mod lock;
 mod output;
 mod publish;
+mod retract;
 mod rewriting;
 mod show;
 mod status;
+mod why;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -66,6 +68,11 @@ enum Command {
     /// Report what stands between the collection and its unique index, or fix it
     #[command(after_help = "Examples:\n  company-worker dedupe\n  company-worker dedupe --apply")]
     Dedupe(dedupe::Args),
+    /// Take back what one source has said, or report what that would change
+    #[command(
+        after_help = "Examples:\n  company-worker retract jobs.example --since 2026-03-01T14:00:00Z\n  company-worker retract jobs.example --field city --apply"
+    )]
+    Retract(retract::Args),
     /// List, replay or drop rejected messages
     #[command(subcommand)]
     #[command(
@@ -129,6 +136,7 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             Command::Show(args) => show::run(args, &settings).await,
             Command::Check(format) => check::run(format, &settings).await,
             Command::Dedupe(args) => dedupe::run(args, &settings).await,
+            Command::Retract(args) => retract::run(args, &settings).await,
             Command::Dead(command) => dead::run(command, &settings).await,
             Command::Lock(command) => lock::run(command, &settings).await,
             Command::Health(format) => health::run(format, &settings),

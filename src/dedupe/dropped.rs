@@ -25,7 +25,9 @@ pub fn dropped(group: &[&RawDocument], merged: &RawDocument, rules: &Rules, foun
             Reading::Unconvertible => loses(value(document), left),
             Reading::Value { value, .. } => match value.as_raw_bson_ref() {
                 RawBsonRef::Array(list) if list.is_empty() => false,
-                list if field.rule.collects() => entries(list).any(|e| !kept.contains(&Ordered(e))),
+                list if field.rule.takes_list() => {
+                    entries(list).any(|e| !kept.contains(&Ordered(e)))
+                }
                 value => Ordered(value) != Ordered(left),
             },
         };

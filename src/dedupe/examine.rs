@@ -3,9 +3,10 @@
 use itertools::Itertools;
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument};
 
-use super::key;
 use super::report::{Summary, Tally};
+use super::{by_source, key};
 use crate::record::document::{self, entries, is_identical};
+use crate::record::sources::BY_SOURCE;
 use crate::record::stored::{self, Reading};
 use crate::record::{Key, NAME, Rules};
 use crate::rewrite::{Change, brief, key_of, shown};
@@ -81,7 +82,34 @@ pub fn examine(stored: &RawDocument, rules: &Rules, report: &mut Summary) -> (Ke
         });
         is_clean &= need == Need::Hand;
     }
+    if let Some(change) = change_by_source(stored, rules) {
+        add(&mut report.out_of_line, &|| change.to_string());
+        is_clean = false;
+    }
     (key, is_clean)
+}
+
+/// The first thing that changes when `by_source` is corrected and the fields are derived from it.
+fn change_by_source(stored: &RawDocument, rules: &Rules) -> Option<Change> {
+    let mut fixed = rules.sources.is_on().then(|| stored.to_owned())?;
+    by_source::merge(&mut fixed, &[stored], None, rules);
+    if *fixed == *stored {
+        return None;
+    }
+    let rows = || 0..rules.table.len();
+    let inner = (rules.sources.iter()).flat_map(|s| rows().filter_map(|row| s.field(row)));
+    let changed = (rules.table.iter().chain(inner)).find(|field| field.differs(stored, &fixed));
+    let (name, [before, after]) = match changed {
+        Some(field) => (
+            field.path.as_str(),
+            [stored, &fixed].map(|d| field.value(d)),
+        ),
+        None => (
+            BY_SOURCE.as_str(),
+            [stored, &fixed].map(|d| document::get(d, BY_SOURCE)),
+        ),
+    };
+    Some(Change::new((stored, rules), name, before, after))
 }
 
 fn needs(stored: &RawDocument, row: usize, rules: &Rules) -> [Option<Need>; 2] {
@@ -113,7 +141,13 @@ fn name_correction(stored: &RawDocument, rules: &Rules) -> Option<usize> {
 pub fn mark_corrections(stored: &RawDocument, rules: &Rules, has_matched: &mut [bool]) {
     let mut mark = |place: Option<usize>| place.into_iter().for_each(|p| has_matched[p] = true);
     mark(name_correction(stored, rules));
-    for (row, field) in rules.table.iter().enumerate() {
+    let subdocuments = rules
+        .sources
+        .all_in(stored)
+        .into_iter()
+        .map(|(_, said)| said);
+    let fields = rules.table.iter().enumerate();
+    for (stored, (row, field)) in subdocuments.chain([stored]).cartesian_product(fields) {
         let reading = stored::uncorrected(stored, field);
         let value = match &reading {
             Reading::Value { value, .. } => Some(value.as_raw_bson_ref()),

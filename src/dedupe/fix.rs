@@ -6,6 +6,7 @@ use super::key;
 use super::merge::merge;
 use super::parts::{self, Part};
 use super::sorter::Sorter;
+use crate::record::sources::BY_SOURCE;
 use crate::record::{Rules, UPDATED_AT, document};
 use crate::rewrite::{self, Backup, Progress, Step};
 use crate::store::Store;
@@ -60,7 +61,7 @@ fn step(
         }
     }
     let differs = merged != survivor;
-    if differs && rules.timestamps {
+    if differs && rules.timestamps && differs_outside_by_source(&survivor, &merged, rules) {
         document::set(&mut merged, &[UPDATED_AT], DateTime::now());
     }
     (differs || !group.is_empty()).then(|| Step {
@@ -68,4 +69,13 @@ fn step(
         removals: group,
         is_last: !is_key_taken,
     })
+}
+
+fn differs_outside_by_source(a: &RawDocumentBuf, b: &RawDocumentBuf, rules: &Rules) -> bool {
+    let [mut a, mut b] = [a, b].map(Clone::clone);
+    if rules.sources.is_on() {
+        document::remove(&mut a, &[BY_SOURCE]);
+        document::remove(&mut b, &[BY_SOURCE]);
+    }
+    a != b
 }

@@ -6,7 +6,7 @@ use itertools::Itertools;
 use mongodb::bson::{RawArrayBuf, RawDocumentBuf};
 
 use super::fields::merge_fields;
-use super::key;
+use super::{by_source, key};
 use crate::record::stored::{self, Reading};
 use crate::record::{CREATED_AT, Key, Rules, document};
 
@@ -20,6 +20,7 @@ pub fn merge(
     let group = group.iter().map(AsRef::as_ref).collect_vec();
     let in_use = group.iter().position(|d| key::is_in(d, key, rules));
     let mut merged = merge_fields(&group, in_use, rules)?;
+    by_source::merge(&mut merged, &group, in_use, rules);
     // The key marks the document in use, and a later twin may be that one.
     if is_last || in_use.is_some() {
         key::set(&mut merged, key, rules);

@@ -24,6 +24,8 @@ pub struct Summary {
     pub blocked: Tally,
     pub corrected_lists: Tally,
     pub corrected_values: Tally,
+    /// Documents whose `by_source` needs correcting, or has another value for a field than they do.
+    pub out_of_line: Tally,
     /// Corrections that apply to no stored document.
     pub unmatched_corrections: Tally,
     /// For each field, the groups in which merging drops a value.
@@ -63,6 +65,7 @@ impl Summary {
             &self.blocked,
             &self.corrected_lists,
             &self.corrected_values,
+            &self.out_of_line,
         ];
         tallies.iter().all(|tally| tally.count == 0)
     }

@@ -5,7 +5,8 @@ use serde_json::Value;
 
 use crate::input::fields::{self, RecordReader};
 use crate::input::{Json, is_absent, json};
-use crate::record::{Record, Rejection, Rules};
+use crate::record::sources::BY_SOURCE;
+use crate::record::{Reason, Record, Rejection, Rules};
 
 /// The records in one object, or none if its name is blocked. A document exported from the
 /// collection gives one record for each of its stamps, so that publishing it keeps them all.
@@ -16,6 +17,12 @@ pub fn records(
     reader: &mut RecordReader,
     default_stamp: Option<DateTime>,
 ) -> Result<Vec<Record>, Rejection> {
+    if rules.sources.is_on() && object.names().any(|name| name == BY_SOURCE.as_str()) {
+        return Err(Reason::Invalid.because(
+            "the row has `by_source`, so it is a stored document, and publishing it would credit \
+             each of its values to all of its sources; copy documents with mongodump and mongorestore",
+        ));
+    }
     let Some(whole) = reader.read(object)? else {
         return Ok(Vec::new());
     };
@@ -50,6 +57,7 @@ pub fn records(
                 key: whole.key.clone(),
                 observed_at,
                 updates: vec![update],
+                speakers: whole.speakers,
             }),
         }
     }

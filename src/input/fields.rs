@@ -10,6 +10,7 @@ use super::tally::{Presence, Tally};
 use super::value::{FieldReader, is_absent, wrong_type};
 use super::{Json, time};
 use crate::record::Reason::{Invalid, TooLarge};
+use crate::record::sources::Speakers;
 use crate::record::{Key, MAX_KEY_BYTES, NAME, Record, Rejection, Rules, Update, ValueType, text};
 
 /// A value outside the records is copied into each, which could multiply a message's size.
@@ -71,12 +72,14 @@ impl<'a> RecordReader<'a> {
             key,
             observed_at: self.observed_at(object)?,
             updates: Vec::with_capacity(2),
+            speakers: Speakers::default(),
         };
         for row in 0..rules.table.len() {
             let update = self.update(object, row, record.observed_at)?;
             record.updates.extend(update);
         }
         record.add_sources(&mapping.sources, rules);
+        record.find_speakers(rules);
         record.correct_lists(rules);
         self.tally.records += 1;
         Ok(Some(record))

@@ -128,7 +128,6 @@ impl Corrections {
     }
 
     /// Clean text after its renames, even if it is then removed.
-    #[allow(dead_code)]
     pub fn renamed<'a>(&'a self, row: usize, text: &'a str) -> &'a str {
         let to = (self.find(row + 1, text)).map(|place| self.text(&self.entries[place].to));
         to.filter(|to| !to.is_empty()).unwrap_or(text)
@@ -194,7 +193,7 @@ impl Corrections {
 
     fn add(&mut self, correction: Correction, rules: &Rules) -> anyhow::Result<()> {
         let name = correction.field.as_str();
-        let has_rule = |field: &Field| field.path.as_str() == name && field.rule.name() != "keep";
+        let has_rule = |field: &Field| field.path.as_str() == name && !field.rule.is_keep();
         let row = rules.table.iter().position(has_rule);
         ensure!(
             name == NAME || row.is_some(),

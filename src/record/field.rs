@@ -7,14 +7,15 @@ use mongodb::bson::raw::{CStr, CString};
 use mongodb::bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawbson};
 use regex::Regex;
 
+use super::order::Ordered;
 use super::rule::{Conflict, Rule, Stored, literal};
-use super::{ABBS, SOURCE, Update, ValueType, document};
+use super::{SOURCE, Update, ValueType, document};
 
 /// A stored field, and how new values merge into it.
 #[derive(Clone)]
 pub struct Field {
     pub path: FieldPath,
-    pub rule: &'static dyn Rule,
+    pub rule: Rule,
     /// Where the stamp is that the rule compares `observed_at` with.
     pub stamp: Option<FieldPath>,
     /// Without one, a value is plain JSON.
@@ -25,17 +26,30 @@ pub struct Field {
     pub pattern: Option<Regex>,
     /// An invalid value or entry is left out, instead of rejecting its message.
     pub skips_invalid: bool,
+    /// The first of these sources that has a value supplies the field.
+    pub prefer: Vec<String>,
+    /// `abbs` and `source` are lists of text, and a new document always has them.
+    pub(super) is_built_in: bool,
 }
 
 impl Field {
-    /// `abbs` and `source` are lists of text, and a new document always has them.
     pub fn is_built_in(&self) -> bool {
-        [ABBS, SOURCE].contains(&self.path.as_str())
+        self.is_built_in
+    }
+
+    /// Whether `by_source` holds each source's value for it.
+    pub fn is_remembered(&self) -> bool {
+        !self.rule.is_keep() && self.path.as_str() != SOURCE
+    }
+
+    /// Whether its value can come from `by_source`, and not from its rule alone.
+    pub fn is_derived(&self) -> bool {
+        self.rule.joins_sources || !self.prefer.is_empty()
     }
 
     /// Whether its value is always a list, with no blank or repeated entry.
     pub fn is_list(&self) -> bool {
-        self.is_built_in() || self.rule.collects()
+        self.is_built_in() || self.rule.takes_list()
     }
 
     /// The stamp that moves with this field's value.
@@ -60,6 +74,11 @@ impl Field {
         self.path.get(document).ok()?
     }
 
+    /// Whether two documents have different values for it, as the server compares them.
+    pub fn differs(&self, a: &RawDocument, b: &RawDocument) -> bool {
+        self.value(a).map(Ordered) != self.value(b).map(Ordered)
+    }
+
     /// Removes the value and its stamp.
     pub fn remove_from(&self, stored: &mut RawDocumentBuf) {
         for path in [Some(&self.path), self.own_stamp()].into_iter().flatten() {
@@ -69,7 +88,7 @@ impl Field {
 
     /// The value after the update, or `None` if it stays as it is.
     pub fn merge(&self, stored: Stored, update: &Update) -> Result<Option<RawBson>, Conflict> {
-        let merged = self.rule.merge(self, stored, update)?;
+        let merged = (self.rule.merge)(self, stored, update)?;
         Ok(merged.filter(|value| Some(value.as_raw_bson_ref()) != stored.value))
     }
 
@@ -115,6 +134,9 @@ impl fmt::Display for Field {
         }
         if let Some(pattern) = &self.pattern {
             write!(out, " matching {pattern}")?;
+        }
+        if !self.prefer.is_empty() {
+            write!(out, " preferring {}", self.prefer.join(" then "))?;
         }
         if self.skips_invalid {
             out.write_str(" skipping invalid values")?;

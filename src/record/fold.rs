@@ -11,9 +11,13 @@ use super::{Record, Rules, Update};
 /// Folds as many of the first records as it can into one with their effect, and counts them.
 ///
 /// With `may_refuse` the database checks values, so none may hide another from it.
+/// Records that speak for different sources are not folded, since each source keeps its own values.
 pub fn fold(records: &[&Record], rules: &Rules, may_refuse: bool) -> (Record, usize) {
+    let mut runs = records.chunk_by(|a, b| a.speakers == b.speakers);
+    let records = runs.next().unwrap_or_default();
     let mut folded = Record {
         key: records.first().map(|r| r.key.clone()).unwrap_or_default(),
+        speakers: records.first().map(|r| r.speakers).unwrap_or_default(),
         ..Record::default()
     };
     // Fields whose updates make no single one, until a later value overwrites them all.
@@ -28,13 +32,13 @@ pub fn fold(records: &[&Record], rules: &Rules, may_refuse: bool) -> (Record, us
             }
             let is_open = &mut is_open[later.row];
             *is_open = !field.rule.overwrites(later)
-                && (*is_open || number > 1 && !field.rule.folds(earlier, later));
+                && (*is_open || number > 1 && !field.rule.folds(earlier));
             let Some(earlier) = earlier else {
                 folded.put(later.clone());
                 continue;
             };
             let stamp_to_store = earlier.stamp_to_store.max(later.stamp_to_store);
-            match field.rule.merge(field, earlier.as_stored(), later) {
+            match (field.rule.merge)(field, earlier.as_stored(), later) {
                 Ok(Some(value)) => folded.put(Update {
                     value,
                     stamp_to_store,

@@ -1,5 +1,6 @@
 //! Records, and the rules by which they merge into a document. No I/O.
 
+mod apply;
 mod corrections;
 pub mod document;
 mod field;
@@ -9,6 +10,7 @@ pub mod order;
 mod rejection;
 pub mod rule;
 mod settings;
+pub mod sources;
 pub mod stored;
 mod table;
 pub mod text;
@@ -16,11 +18,13 @@ pub mod time;
 mod time_text;
 mod value_type;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use mongodb::bson::raw::{CStr, cstr};
-use mongodb::bson::{DateTime, RawBson, RawDocument, rawbson};
+use mongodb::bson::{DateTime, RawBson, rawbson};
 
+pub use apply::adopted;
 pub use corrections::{Correction, Corrections};
 pub use field::{Field, FieldPath};
 pub use fold::{fold, repeatable_prefix};
@@ -48,6 +52,8 @@ pub struct Record {
     pub observed_at: Option<DateTime>,
     /// In the order of `Rules::table`. A field that is absent has none.
     pub updates: Vec<Update>,
+    /// The sources that the updates are remembered for.
+    pub speakers: sources::Speakers,
 }
 
 /// A new value for one field.
@@ -109,14 +115,25 @@ impl Record {
         });
     }
 
-    /// Whether merging it would leave the document as it is.
-    pub fn is_stored_in(&self, document: &RawDocument, rules: &Rules) -> bool {
-        self.updates.iter().all(|update| {
-            let field = &rules.table[update.row];
-            field.read(document).is_ok_and(|stored| {
-                field.merge(stored, update) == Ok(None) && update.stamp_to_store <= stored.stamp
-            })
-        })
+    /// Call this before the corrections, which can remove a source that the record still speaks for.
+    pub fn find_speakers(&mut self, rules: &Rules) {
+        let row = Rules::SOURCE_ROW;
+        let lists = self.update(row).map(|list| list.value.as_raw_bson_ref());
+        let named = lists.into_iter().flat_map(document::entries);
+        let named = named.filter_map(|name| Some(rules.corrections.renamed(row, name.as_str()?)));
+        self.speakers = rules.sources.speakers(named);
+    }
+
+    /// The record to send on. It may no longer name a source that it speaks for, if the corrections
+    /// have removed that, or if it was split from another.
+    pub fn naming_its_speakers(&self, rules: &Rules) -> Cow<'_, Self> {
+        let mut record = Cow::Borrowed(self);
+        for source in rules.sources.speaking(self.speakers) {
+            if source.name != sources::OTHER {
+                (record.to_mut()).add_sources(std::slice::from_ref(&source.name), rules);
+            }
+        }
+        record
     }
 
     /// Roughly the bytes that it takes in memory on its way to the database.
@@ -129,8 +146,9 @@ impl Record {
             RawBson::Document(fields) => fields.as_bytes().len(),
             _ => 0,
         };
+        let copies = 1 + self.speakers.count();
         let sizes = (self.key.iter().map(String::len)).chain(self.updates.iter().map(of_value));
-        OF_A_RECORD + sizes.map(|size| OF_A_VALUE + size).sum::<usize>()
+        OF_A_RECORD + sizes.map(|size| OF_A_VALUE + size * copies).sum::<usize>()
     }
 }
 

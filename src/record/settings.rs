@@ -7,15 +7,16 @@ use anyhow::{Context, ensure};
 use encoding_rs::Encoding;
 use indexmap::IndexMap;
 use itertools::Itertools;
-use mongodb::bson::raw::CString;
+use mongodb::bson::raw::{CStr, CString};
 use mongodb::bson::{DateTime, RawBson};
 use serde::Deserialize;
 
+use super::sources::{BY_SOURCE, CHANGED_AT, Sources};
 use super::table::{self, MergeEntry, RuleSetting, ValueSettings};
 use super::time::Calendar;
 use super::{
-    ABBS, CREATED_AT, Corrections, Field, NAME, SOURCE, STAMP, UPDATED_AT, Update, ValueType,
-    number, text,
+    ABBS, CREATED_AT, Corrections, Field, FieldPath, NAME, SOURCE, STAMP, UPDATED_AT, Update,
+    ValueType, number, text,
 };
 use crate::setting_types::{self, FieldPaths};
 
@@ -32,6 +33,9 @@ pub struct RecordSettings {
     keep: Vec<String>,
     /// A rule for each further field.
     merge: IndexMap<String, MergeEntry>,
+    /// The sources whose values are remembered, the most trusted first.
+    #[serde(deserialize_with = "setting_types::list")]
+    sources: Vec<String>,
     /// Where in a message each field is.
     pub fields: FieldPaths,
     /// Adds `created_at` and `updated_at`.
@@ -67,6 +71,7 @@ impl Default for RecordSettings {
             abbs: None,
             keep: Vec::new(),
             merge: IndexMap::new(),
+            sources: Vec::new(),
             fields: FieldPaths::default(),
             timestamps: false,
             corrections_file: None,
@@ -96,6 +101,7 @@ pub struct Rules {
     pub key_names: Vec<CString>,
     /// Every stored field outside the key, starting with `abbs` and `source`.
     pub table: Vec<Field>,
+    pub sources: Arc<Sources>,
     pub timestamps: bool,
     pub corrections: Arc<Corrections>,
     pub fold_width: bool,
@@ -134,8 +140,10 @@ impl RecordSettings {
             .absent
             .iter()
             .map(|mark| text::clean(mark).into_owned());
+        let table = table::build(rows, &self.keep, &values)?;
         let rules = Rules {
-            table: table::build(rows, &self.keep, &values)?,
+            sources: Sources::new(&self.sources, &table)?.into(),
+            table,
             key_names: (self.key.iter().map(|name| CString::try_from(name.as_str())))
                 .try_collect()?,
             key: self.key,
@@ -146,7 +154,10 @@ impl RecordSettings {
             calendar: values.calendar,
             absent: absent.filter(|mark| !mark.is_empty()).collect(),
         };
-        table::ensure_disjoint(&rules.stored_fields())?;
+        let mut fields = rules.stored_fields();
+        let in_each_source = (CHANGED_AT.as_str(), "a time in by_source".into());
+        fields.extend(rules.sources.is_on().then_some(in_each_source));
+        table::ensure_disjoint(&fields)?;
         Ok(rules)
     }
 
@@ -195,7 +206,15 @@ impl Rules {
             .into_iter()
             .filter(|_| self.timestamps);
         fields.extend(times.map(|name| (name.as_str(), "one of record.timestamps".into())));
+        let by_source = (BY_SOURCE.as_str(), "what record.sources remembers".into());
+        fields.extend(self.sources.is_on().then_some(by_source));
         fields
+    }
+
+    /// The paths of the values and stamps that a source's subdocument can hold.
+    pub fn remembered_paths(&self) -> impl Iterator<Item = &FieldPath> {
+        let fields = self.table.iter().filter(|field| field.is_remembered());
+        (fields.flat_map(|field| [Some(&field.path), field.own_stamp()])).flatten()
     }
 
     /// The paths of the table's fields and of their stamps.
@@ -205,10 +224,11 @@ impl Rules {
     }
 
     /// What must be read of a document to merge into it.
-    pub fn top_level_names(&self) -> impl Iterator<Item = &CString> {
+    pub fn top_level_names(&self) -> impl Iterator<Item = &CStr> {
         let paths = (self.table.iter()).flat_map(|field| [Some(&field.path), field.stamp.as_ref()]);
         let names = paths.flatten().filter_map(|path| path.names.first());
-        self.key_names.iter().chain(names).unique()
+        let names = self.key_names.iter().chain(names).map(AsRef::as_ref);
+        (names.chain(self.sources.is_on().then_some(BY_SOURCE))).unique()
     }
 
     /// What a record that was observed at this time says about one field.

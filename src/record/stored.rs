@@ -19,6 +19,19 @@ pub enum Reading {
     Unconvertible,
 }
 
+impl Reading {
+    /// Whether the corrections leave nothing of the value.
+    pub fn is_lost(&self) -> bool {
+        match self {
+            Self::Value {
+                value,
+                is_corrected,
+            } => *is_corrected && value.as_array().is_some_and(|list| list.is_empty()),
+            other => matches!(other, Self::Removed),
+        }
+    }
+}
+
 pub fn read(document: &RawDocument, row: usize, rules: &Rules) -> Reading {
     let field = &rules.table[row];
     let reading = uncorrected(document, field);
@@ -86,14 +99,11 @@ pub fn stamp(document: &RawDocument, field: &Field) -> Option<DateTime> {
 pub fn combine(documents: &[&RawDocument], row: usize, rules: &Rules) -> Option<Update> {
     let field = &rules.table[row];
     let updates = documents.iter().filter_map(|document| {
-        let Reading::Value {
-            value,
-            is_corrected,
-        } = read(document, row, rules)
-        else {
+        let reading = read(document, row, rules);
+        let is_emptied = reading.is_lost();
+        let Reading::Value { value, .. } = reading else {
             return None;
         };
-        let is_emptied = is_corrected && value.as_array().is_some_and(|list| list.is_empty());
         Some((rules.update(row, value, stamp(document, field)), is_emptied))
     });
     // A list that the corrections empty counts as absent, as it does in a record.

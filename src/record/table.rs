@@ -8,9 +8,9 @@ use itertools::Itertools;
 use regex::Regex;
 use serde::Deserialize;
 
-use super::rule::{self, Keep, Rule};
+use super::rule::{self, KEEP};
 use super::time::Calendar;
-use super::{ABBS, Field, FieldPath, SOURCE, STAMP, ValueType};
+use super::{ABBS, Field, FieldPath, SOURCE, STAMP, ValueType, text};
 
 /// MongoDB limits how deeply a command nests, and a value may add 32 levels to these.
 const MAX_PATH_NAMES: usize = 8;
@@ -19,10 +19,11 @@ const MAX_PATH_NAMES: usize = 8;
 #[derive(Deserialize)]
 #[serde(
     untagged,
-    expecting = "expected a rule, or a table with a rule and perhaps type, empty, pattern and on_invalid"
+    expecting = "expected a rule, or a table with a rule and perhaps type, empty, pattern, on_invalid and prefer"
 )]
 pub enum MergeEntry {
     Rule(String),
+    List(Vec<String>),
     Table(IndexMap<String, MergeEntry>),
 }
 
@@ -33,6 +34,7 @@ pub struct RuleSetting {
     empty: Option<String>,
     pattern: Option<String>,
     on_invalid: Option<String>,
+    prefer: Vec<String>,
 }
 
 /// The `record.*` settings that apply to the values of every field.
@@ -75,14 +77,19 @@ pub fn flatten(
                         ("empty", MergeEntry::Rule(text)) => row.empty = Some(text),
                         ("pattern", MergeEntry::Rule(text)) => row.pattern = Some(text),
                         ("on_invalid", MergeEntry::Rule(text)) => row.on_invalid = Some(text),
+                        ("prefer", MergeEntry::List(sources)) => row.prefer = sources,
+                        ("prefer", MergeEntry::Rule(text)) => {
+                            row.prefer = text.split(',').map(Into::into).collect();
+                        }
                         _ => bail!(
-                            "record.merge.{name} takes rule, type, empty, pattern and on_invalid, \
-                             not {option:?}"
+                            "record.merge.{name} takes rule, type, empty, pattern, on_invalid and \
+                             prefer, not {option:?}"
                         ),
                     }
                 }
                 rows.push((name, row));
             }
+            MergeEntry::List(_) => bail!("record.merge.{name} needs a rule, not a list"),
             MergeEntry::Table(table) => {
                 ensure!(!table.is_empty(), "record.merge.{name} needs a rule");
                 let inner = flatten(table)?.into_iter();
@@ -113,12 +120,14 @@ pub fn build(
     for name in keep {
         table.push(Field {
             path: FieldPath::new(name)?,
-            rule: &Keep,
+            rule: KEEP,
             stamp: table[0].stamp.clone(),
             value_type: None,
             ignores_empty: false,
             pattern: None,
             skips_invalid: values.skips_invalid,
+            prefer: Vec::new(),
+            is_built_in: false,
         });
     }
     Ok(table)
@@ -126,9 +135,10 @@ pub fn build(
 
 fn field(name: &str, row: &RuleSetting, values: &ValueSettings) -> anyhow::Result<Field> {
     let names = || rule::ALL.iter().map(|rule| rule.name()).join(", ");
-    let rule: &dyn Rule = *(rule::ALL.iter().find(|rule| rule.name() == row.rule))
+    let rule = *(rule::ALL.iter().find(|rule| rule.name() == row.rule))
         .with_context(|| format!("the rule must be one of {}, not {:?}", names(), row.rule))?;
     let stamp = format!("{name}{}", &STAMP[ABBS.len()..]);
+    let prefer = row.prefer.iter().map(|name| text::clean(name).into_owned());
     let field = Field {
         path: FieldPath::new(name)?,
         rule,
@@ -147,9 +157,11 @@ fn field(name: &str, row: &RuleSetting, values: &ValueSettings) -> anyhow::Resul
         pattern: (row.pattern.as_deref().map(Regex::new).transpose()).context("pattern")?,
         skips_invalid: (row.on_invalid.as_deref())
             .map_or(Ok(values.skips_invalid), skips_invalid)?,
+        prefer: prefer.filter(|source| !source.is_empty()).collect(),
+        is_built_in: [ABBS, SOURCE].contains(&name),
     };
     ensure!(
-        name != SOURCE || rule.collects(),
+        name != SOURCE || rule.collects() && !field.is_derived(),
         "the rule of source cannot change"
     );
     ensure!(

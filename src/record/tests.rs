@@ -52,7 +52,9 @@ impl Company {
 fn random_rules(random: &mut Rng) -> Rules {
     let mut merge = json!({"abbs": random.choice(["newest", "union", "first"])});
     for name in ["a", "b.c", "b.d"].iter().take(random.usize(..4)) {
-        let rule = random.choice(rule::ALL).unwrap();
+        // Those that need `record.sources` are tested with it.
+        let alone = rule::ALL.iter().filter(|rule| !rule.joins_sources);
+        let rule = random.choice(Vec::from_iter(alone)).unwrap();
         merge[name] = match rule.compares_by_type() {
             true => json!({"rule": rule.name(), "type": "number"}),
             false => json!({"rule": rule.name()}),
@@ -71,7 +73,7 @@ fn random_records(random: &mut Rng, rules: &Rules, stamped_share: f64) -> Vec<Re
             let mut words = ["a", "b", "万"];
             random.shuffle(&mut words);
             let list: RawArrayBuf = words[random.usize(1..=3)..].iter().copied().collect();
-            let value = match field.is_built_in() || field.rule.collects() {
+            let value = match field.is_list() {
                 true => list.into(),
                 false => random.i32(0..3).into(),
             };
@@ -81,6 +83,7 @@ fn random_records(random: &mut Rng, rules: &Rules, stamped_share: f64) -> Vec<Re
             key: ["a".into()].into(),
             observed_at,
             updates,
+            ..Record::default()
         }
     };
     (0..12).map(&mut record).collect()

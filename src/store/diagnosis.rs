@@ -8,7 +8,7 @@ use super::facts::{Facts, Kind};
 use crate::finding::Finding;
 use crate::mongo::{Error, Index, Topology, unique_index_name};
 
-const CHECKS: [fn(&Facts) -> Option<Finding>; 8] = [
+const CHECKS: [fn(&Facts) -> Option<Finding>; 9] = [
     server,
     version,
     write_concern,
@@ -17,6 +17,7 @@ const CHECKS: [fn(&Facts) -> Option<Finding>; 8] = [
     index_name,
     other_unique_indexes,
     expiring_index,
+    validator,
 ];
 
 impl Store {
@@ -165,4 +166,14 @@ fn expiring_index(facts: &Facts) -> Option<Finding> {
         format!("MongoDB deletes the companies that expire by {names}"),
         "drop it if that is not meant",
     ))
+}
+
+fn validator(facts: &Facts) -> Option<Finding> {
+    facts.forbids_by_source.then(|| {
+        Finding::fail(
+            "validator",
+            "the collection's validator forbids by_source, so every record would be refused",
+            "allow by_source in it as an object, or remove record.sources",
+        )
+    })
 }

@@ -2,9 +2,10 @@
 
 use mongodb::bson::{Document, doc};
 
-use super::Store;
 use super::collection::INSPECT_DEADLINE;
+use super::{Store, validator};
 use crate::mongo::{Error, Index, MongoConfig, Topology};
+use crate::record::sources::BY_SOURCE;
 
 /// `Err` is the server's refusal to tell.
 pub type Fact<T> = Result<T, Error>;
@@ -18,6 +19,8 @@ pub struct Facts<'a> {
     pub indexes: Vec<Index>,
     pub kind: Fact<Kind>,
     pub shard_key: Fact<Option<Document>>,
+    /// `record.sources` is set, and the validator can be seen to refuse what that stores.
+    pub forbids_by_source: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,6 +54,9 @@ impl Store {
             version: build.get_str("version").unwrap_or_default().into(),
             indexes: fact(indexes)?.unwrap_or_default(),
             kind: fact(kind)?,
+            forbids_by_source: self.rules.sources.is_on()
+                && (fact(self.options().await)?.ok().flatten())
+                    .is_some_and(|options| validator::forbids(&options, BY_SOURCE.as_str())),
             shard_key: match topology {
                 Topology::Sharded => fact(self.shard_key().await)?,
                 _ => Ok(None),

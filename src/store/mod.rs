@@ -13,6 +13,7 @@ mod probe;
 mod read;
 mod statements;
 mod upsert;
+mod validator;
 mod write;
 
 use mongodb::bson::{Bson, Document, doc};

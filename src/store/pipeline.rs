@@ -1,11 +1,13 @@
 //! Puts the rules' expressions together into one update pipeline.
 
 use itertools::Itertools;
+use mongodb::bson::raw::CStr;
 use mongodb::bson::{DateTime, rawbson, rawdoc};
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
 use crate::record::rule::{Operands, conflict_error, literal};
-use crate::record::{CREATED_AT, FieldPath, Rules, UPDATED_AT, Update};
+use crate::record::sources::{CHANGED_AT, Source, Speakers, derived};
+use crate::record::{CREATED_AT, Field, FieldPath, Rules, UPDATED_AT, Update};
 
 /// The new values for one document, or for several that get the same kinds of update.
 pub enum Values<'a> {
@@ -42,72 +44,215 @@ impl<'a> Values<'a> {
         let part = |update| stamp(update).map_or(RawBsonRef::Null, RawBsonRef::DateTime);
         stamp(&self.first()[place]).map(|_| self.operand(place, part))
     }
+
+    /// The field's value after the update at `place`. `read` is the value that a read has shown.
+    fn merged(&self, place: usize, field: &Field, read: Option<RawBsonRef>) -> RawBson {
+        let new = Operands {
+            value: self.operand(place, |update| update.value.as_raw_bson_ref()),
+            stamp: self.stamp(place, |update| update.stamp),
+        };
+        (field.rule.expression)(field, read, new)
+    }
+
+    /// The field's own stamp and its value afterwards, if the update at `place` can move it.
+    fn latest_stamp<'f>(&self, place: usize, field: &'f Field) -> Option<(&'f FieldPath, RawBson)> {
+        let time = self.stamp(place, |update| update.stamp_to_store)?;
+        let path = field.own_stamp()?;
+        Some((path, rawbson!({"$max": [time, path.reference()]})))
+    }
 }
 
-/// The rules share one stage, so that each sees the document as it was.
+/// A pipeline's stages, in their order.
+#[derive(Default)]
+struct Stages {
+    /// These make the document fit for the rules, or fail.
+    guards: RawArrayBuf,
+    /// The rules share one stage, so that each sees the document as it was.
+    rules: RawDocumentBuf,
+    /// `prefer` and `current` see the subdocuments as the rules have left them.
+    derived: RawDocumentBuf,
+    times: RawDocumentBuf,
+}
+
+/// `stored` is what a read has shown. It may be out of date, and only saves needless guards.
 pub fn pipeline(
     values: &Values,
+    speakers: Speakers,
     stored: Option<&RawDocument>,
     rules: &Rules,
     may_insert: bool,
 ) -> RawBson {
-    let updates = values.first();
-    let (mut set, mut stamps) = (RawDocumentBuf::new(), Vec::new());
-    for (row, field) in rules.table.iter().enumerate() {
-        match updates.iter().position(|update| update.row == row) {
-            Some(place) => {
-                let read = stored.and_then(|stored| field.path.get(stored).ok()?);
-                let new = Operands {
-                    value: values.operand(place, |update| update.value.as_raw_bson_ref()),
-                    stamp: values.stamp(place, |update| update.stamp),
-                };
-                set.append(&field.path, field.rule.expression(field, read, new));
-                let stamp = values.stamp(place, |update| update.stamp_to_store);
-                stamps.extend(field.own_stamp().zip(stamp));
-            }
-            None if may_insert && field.is_built_in() => {
-                let empty = rawbson!({"$cond": [is_insert(), [], field.path.reference()]});
-                set.append(&field.path, empty);
-            }
-            None => {}
-        }
-        if row >= Rules::SOURCE_ROW {
-            for (path, time) in stamps.drain(..) {
-                set.append(path, rawbson!({"$max": [time, path.reference()]}));
-            }
+    let (mut stages, now) = (Stages::default(), DateTime::now());
+    if rules.sources.is_on() && (may_insert || stored.is_none_or(|d| rules.sources.is_new_to(d))) {
+        stages.guards.push(adopt(rules, now));
+    }
+    stages.merge(values, speakers, stored, rules, may_insert);
+    if rules.timestamps {
+        let created = rawbson!({"$cond": [is_insert(), now, "$created_at"]});
+        stages.rules.append(CREATED_AT, created);
+        let fields = values.first().iter().map(|u| &rules.table[u.row]);
+        stages.note_change(UPDATED_AT, fields, is_insert(), now);
+    }
+    for source in rules.sources.speaking(speakers) {
+        let said = stored.and_then(|stored| source.target(stored).ok());
+        stages.remember(values, source, said, rules, now);
+    }
+    let mut all = stages.guards;
+    all.push(rawdoc! {"$set": stages.rules});
+    for set in [stages.derived, stages.times] {
+        if !set.is_empty() {
+            all.push(rawdoc! {"$set": set});
         }
     }
-    let paths = || updates.iter().map(|update| &rules.table[update.row].path);
-    let mut stages = RawArrayBuf::new();
-    for parent in paths().flat_map(|path| path.parents()).unique() {
-        stages.push(require_object(parent));
-    }
-    let stamps = updates
-        .iter()
-        .filter(|update| update.stamp.or(update.stamp_to_store).is_some());
-    let stamps = stamps.filter_map(|update| rules.table[update.row].stamp.as_ref());
-    for stamp in stamps.unique_by(|stamp| stamp.as_str()) {
-        if stored.is_none_or(|stored| has_odd_stamp(stored, stamp)) {
-            stages.push(drop_unless_date(stamp));
+    all.into()
+}
+
+impl Stages {
+    /// Merges the values into the company's own fields.
+    fn merge(
+        &mut self,
+        values: &Values,
+        speakers: Speakers,
+        stored: Option<&RawDocument>,
+        rules: &Rules,
+        may_insert: bool,
+    ) {
+        let (updates, sources, mut stamps) = (values.first(), &rules.sources, Vec::new());
+        for (row, field) in rules.table.iter().enumerate() {
+            match updates.iter().position(|update| update.row == row) {
+                Some(place) => {
+                    let mut merged =
+                        values.merged(place, field, stored.and_then(|d| field.value(d)));
+                    if field.is_derived() {
+                        let is_released = updates[place].stamp.is_some()
+                            && derived::may_release(field, sources.speaking(speakers));
+                        if is_released {
+                            merged = derived::release(field, row, sources, merged);
+                        }
+                        let value = derived::expression(field, row, sources, is_released);
+                        self.derived.append(&field.path, value);
+                    }
+                    self.rules.append(&field.path, merged);
+                    stamps.extend(values.latest_stamp(place, field));
+                }
+                None if may_insert && field.is_built_in() => {
+                    let empty = rawbson!({"$cond": [is_insert(), [], field.path.reference()]});
+                    self.rules.append(&field.path, empty);
+                }
+                None => {}
+            }
+            if row >= Rules::SOURCE_ROW {
+                for (path, time) in stamps.drain(..) {
+                    self.rules.append(path, time);
+                }
+            }
+        }
+        let paths = updates.iter().map(|update| &rules.table[update.row].path);
+        for parent in paths.flat_map(|path| path.parents()).unique() {
+            self.guards.push(require_object(parent));
+        }
+        let stamped = updates.iter().filter(|update| is_stamped(update));
+        let stamps = stamped.filter_map(|update| rules.table[update.row].stamp.as_ref());
+        for stamp in stamps.unique_by(|stamp| stamp.as_str()) {
+            if stored.is_none_or(|stored| has_odd_stamp(stored, stamp)) {
+                self.guards.push(drop_unless_date(stamp));
+            }
         }
     }
-    if !rules.timestamps {
-        stages.push(rawdoc! {"$set": set});
-        return stages.into();
+
+    /// Merges the values into one source's subdocument, of which a read has shown `said`.
+    fn remember(
+        &mut self,
+        values: &Values,
+        source: &Source,
+        said: Option<&RawDocument>,
+        rules: &Rules,
+        now: DateTime,
+    ) {
+        let fields = (values.first().iter().enumerate())
+            .filter_map(|(place, update)| Some((place, update, source.field(update.row)?)));
+        let is_fit = |said| (fields.clone()).all(|(_, u, _)| rules.table[u.row].read(said).is_ok());
+        if !said.is_some_and(is_fit) {
+            let paths = fields.clone().map(|(_, _, own)| &own.path);
+            let paths = [&source.changed_at].into_iter().chain(paths);
+            for parent in paths.flat_map(|path| path.parents()).unique() {
+                self.guards.push(require_object(parent));
+            }
+        }
+        for (place, update, own) in fields.clone() {
+            let field = &rules.table[update.row];
+            let read = said.and_then(|said| field.value(said));
+            self.rules
+                .append(&own.path, values.merged(place, own, read));
+            if let Some((path, time)) = values.latest_stamp(place, own) {
+                self.rules.append(path, time);
+            }
+            if let Some((stamp, own_stamp)) = field.own_stamp().zip(own.own_stamp())
+                && is_stamped(update)
+                && said.is_none_or(|said| has_odd_stamp(said, stamp))
+            {
+                self.guards.push(drop_unless_date(own_stamp));
+            }
+        }
+        let is_new = rawbson!({"$not": [{"$first": source.changed_at.reference()}]});
+        let fields = fields.map(|(_, _, own)| own);
+        self.note_change(source.changed_at.as_ref(), fields, is_new, now);
     }
-    // For one stage, `updated_at` also holds the old values, to compare the new ones with.
-    let fields: RawArrayBuf = paths().map(|path| path.reference()).collect();
-    let now = DateTime::now();
-    set.append(
-        CREATED_AT,
-        rawbson!({"$cond": [is_insert(), now, "$created_at"]}),
-    );
-    set.append(UPDATED_AT, rawbson!(["$updated_at", fields.clone()]));
-    let has_changed = rawbson!({"$or": [is_insert(), {"$ne": [{"$last": "$updated_at"}, fields]}]});
-    let unchanged = rawbson!({"$ifNull": [{"$first": "$updated_at"}, "$$REMOVE"]});
-    stages.push(rawdoc! {"$set": set});
-    stages.push(rawdoc! {"$set": {"updated_at": {"$cond": [has_changed, now, unchanged]}}});
-    stages.into()
+
+    /// Sets `time` if one of the fields changes, or if `is_new`. Until the last stage, `time` also
+    /// holds the old values, to compare the new ones with.
+    fn note_change<'f>(
+        &mut self,
+        time: &CStr,
+        fields: impl Iterator<Item = &'f Field>,
+        is_new: RawBson,
+        now: DateTime,
+    ) {
+        let fields: RawArrayBuf = fields.map(|field| field.path.reference()).collect();
+        let held = &*format!("${time}");
+        self.rules.append(time, rawbson!([held, fields.clone()]));
+        let has_changed = rawbson!({"$or": [is_new, {"$ne": [{"$last": held}, fields]}]});
+        let unchanged = rawbson!({"$ifNull": [{"$first": held}, "$$REMOVE"]});
+        (self.times).append(time, rawbson!({"$cond": [has_changed, now, unchanged]}));
+    }
+}
+
+fn is_stamped(update: &Update) -> bool {
+    update.stamp.or(update.stamp_to_store).is_some()
+}
+
+/// Gives `other` a copy of what a document held before its first write under `record.sources`.
+fn adopt(rules: &Rules, now: DateTime) -> RawDocumentBuf {
+    let mut other = copy(&rules.remembered_paths().collect_vec(), 0);
+    other.append(CHANGED_AT, now);
+    let first = rawbson!({"$cond": [is_insert(), {"$literal": {}}, {"other": other}]});
+    rawdoc! {"$set": {"by_source": {"$ifNull": ["$by_source", first]}}}
+}
+
+/// An object with those of the paths that exist, from the name at `depth` on.
+fn copy(paths: &[&FieldPath], depth: usize) -> RawDocumentBuf {
+    let firsts = paths.iter().unique_by(|path| path.names[depth].as_str());
+    let entry = |first: &&FieldPath| {
+        let name = first.names[depth].clone();
+        let Some(parent) = first.parents().nth(depth) else {
+            return (name, first.reference().into());
+        };
+        let inner = paths.iter().copied().filter(|p| p.names[depth] == name);
+        let inner = inner.collect_vec();
+        let types: RawArrayBuf = inner
+            .iter()
+            .map(|p| rawbson!({"$type": p.reference()}))
+            .collect();
+        let has_any = rawbson!({"$and": [
+            {"$eq": [{"$type": format!("${parent}")}, "object"]},
+            {"$ne": [{"$setUnion": [types]}, ["missing"]]},
+        ]});
+        (
+            name,
+            rawbson!({"$cond": [has_any, copy(&inner, depth + 1), "$$REMOVE"]}),
+        )
+    };
+    firsts.map(entry).collect()
 }
 
 /// Whether the document holds anything but a date in place of this stamp.

@@ -8,6 +8,7 @@ use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBu
 
 use super::pipeline::{Values, has_odd_stamp, pipeline};
 use crate::record::rule::literal;
+use crate::record::sources::{BY_SOURCE, CHANGED_AT, Speakers};
 use crate::record::{CREATED_AT, Record, Rules, UPDATED_AT, Update};
 
 fn key_filter(record: &Record, rules: &Rules) -> RawDocumentBuf {
@@ -43,7 +44,30 @@ pub fn new_document(record: &Record, rules: &Rules) -> RawDocumentBuf {
         document.append(CREATED_AT, now);
         document.append(UPDATED_AT, now);
     }
+    if rules.sources.is_on() {
+        document.append(BY_SOURCE, first_said(record, rules));
+    }
     document
+}
+
+/// The `by_source` of a new document.
+fn first_said(record: &Record, rules: &Rules) -> RawDocumentBuf {
+    let mut fields = Vec::new();
+    for update in &record.updates {
+        let field = &rules.table[update.row];
+        if field.is_remembered() {
+            fields.push((&*field.path.names, update.value.as_raw_bson_ref()));
+            let stamp = field.own_stamp().zip(update.stamp_to_store);
+            fields.extend(stamp.map(|(path, time)| (&*path.names, time.into())));
+        }
+    }
+    let mut said = RawDocumentBuf::new();
+    append_nested(&mut said, &fields);
+    said.append(CHANGED_AT, DateTime::now());
+    let speakers = rules.sources.speaking(record.speakers);
+    speakers
+        .map(|source| (&source.stored_name, &said))
+        .collect()
 }
 
 /// Appends values by their paths, with one subdocument for those that share a parent.
@@ -71,29 +95,53 @@ pub struct Remainder<'a> {
     record: &'a Record,
     stored: &'a RawDocument,
     updates: Vec<Update>,
+    /// What was read of each source that the record speaks for.
+    subdocuments: Vec<&'a RawDocument>,
     /// A stored value does not have the shape that its rule gives it.
     has_conflict: bool,
 }
 
-/// For each update, its row and which of its two stamps it has.
-pub type Shape = Vec<(usize, bool, bool)>;
+/// All that a pipeline depends on, but for the values.
+#[derive(PartialEq, Eq, Hash)]
+pub struct Shape {
+    /// For each update, its row and which of its two stamps it has.
+    updates: Vec<(usize, bool, bool)>,
+    speakers: Speakers,
+    is_new_to_sources: bool,
+}
 
 impl<'a> Remainder<'a> {
     pub fn new(record: &'a Record, stored: &'a RawDocument, rules: &Rules) -> Self {
-        let mut has_conflict = false;
-        let remainder = |update: &Update| {
+        let speakers = rules.sources.speaking(record.speakers);
+        let subdocuments = Result::<Vec<_>, _>::from_iter(speakers.map(|s| s.target(stored)));
+        let mut has_conflict = subdocuments.is_err();
+        let subdocuments = subdocuments.unwrap_or_default();
+        let mut needed_by = |document: &RawDocument, update: &Update| {
             let field = &rules.table[update.row];
-            let read = field.read(stored);
+            let read = field.read(document);
             has_conflict |= !read.as_ref().is_ok_and(|read| field.accepts(*read));
             match read.ok().and_then(|read| read.value) {
-                Some(value) if !has_conflict => field.rule.remainder(field, value, update),
+                Some(value) if !has_conflict => (field.rule.remainder)(field, value, update),
                 _ => Some(update.clone()),
             }
+        };
+        let remainder = |update: &Update| {
+            let (field, needed) = (&rules.table[update.row], needed_by(stored, update));
+            if !rules.sources.is_on() {
+                return needed;
+            } else if !field.is_remembered() {
+                return Some(update.clone());
+            }
+            // What another source has said can be retracted at any moment. So an update is left out
+            // only if the record's own sources hold it too.
+            let lacking = (subdocuments.iter()).filter(|said| needed_by(said, update).is_some());
+            (lacking.count() > 0 || needed.is_some() || field.is_derived()).then(|| update.clone())
         };
         Self {
             record,
             stored,
             updates: record.updates.iter().filter_map(remainder).collect(),
+            subdocuments,
             has_conflict,
         }
     }
@@ -103,20 +151,29 @@ impl<'a> Remainder<'a> {
     pub fn shape(&self, rules: &Rules) -> Option<Shape> {
         let of_update = |update: &Update| {
             let stamp = rules.table[update.row].stamp.as_ref();
-            let is_odd = stamp.is_some_and(|path| has_odd_stamp(self.stored, path));
+            let mut documents = self.subdocuments.iter().chain([&self.stored]);
+            let is_odd = stamp.is_some_and(|path| documents.any(|d| has_odd_stamp(d, path)));
             let stamps = (update.stamp.is_some(), update.stamp_to_store.is_some());
             (!is_odd).then_some((update.row, stamps.0, stamps.1))
         };
-        let is_plain = !self.has_conflict && self.stored.get_object_id("_id").is_ok();
-        is_plain.then(|| self.updates.iter().map(of_update).collect())?
+        if self.has_conflict || self.stored.get_object_id("_id").is_err() {
+            return None;
+        }
+        Some(Shape {
+            updates: self.updates.iter().map(of_update).collect::<Option<_>>()?,
+            speakers: self.record.speakers,
+            is_new_to_sources: rules.sources.is_new_to(self.stored),
+        })
     }
 
     /// An update by key and `_id`.
     pub fn update(&self, rules: &Rules) -> RawDocumentBuf {
         let mut filter = key_filter(self.record, rules);
-        let operators = operators(&self.updates, rules).filter(|_| !self.has_conflict);
+        let is_plain = !self.has_conflict && !rules.sources.is_on();
+        let operators = is_plain.then(|| operators(&self.updates, rules)).flatten();
+        let (values, speakers) = (Values::One(&self.updates), self.record.speakers);
         let change = operators.map_or_else(
-            || pipeline(&Values::One(&self.updates), Some(self.stored), rules, false),
+            || pipeline(&values, speakers, Some(self.stored), rules, false),
             RawBson::from,
         );
         if let Ok(Some(id)) = self.stored.get("_id") {
@@ -137,7 +194,9 @@ pub fn multi_update(remainders: &[Remainder], rules: &Rules) -> RawDocumentBuf {
         ids: &ids,
         updates: remainders.iter().map(|each| &*each.updates).collect(),
     };
-    let change = pipeline(&values, remainders.first().map(|r| r.stored), rules, false);
+    let first = remainders.first();
+    let speakers = first.map(|r| r.record.speakers).unwrap_or_default();
+    let change = pipeline(&values, speakers, first.map(|r| r.stored), rules, false);
     // As an expression, so that each document must have its own key and not just one of the list.
     let place = rawbson!({"$indexOfArray": [ids.clone(), "$_id"]});
     let has_its_part = |(part, name): (usize, &String)| {
@@ -152,7 +211,8 @@ pub fn multi_update(remainders: &[Remainder], rules: &Rules) -> RawDocumentBuf {
 
 /// An update by key, which inserts the document if it is missing.
 pub fn upsert(record: &Record, stored: Option<&RawDocument>, rules: &Rules) -> RawDocumentBuf {
-    let change = pipeline(&Values::One(&record.updates), stored, rules, true);
+    let values = Values::One(&record.updates);
+    let change = pipeline(&values, record.speakers, stored, rules, true);
     rawdoc! {"q": key_filter(record, rules), "u": change, "upsert": true}
 }
 
@@ -167,7 +227,7 @@ fn operators(updates: &[Update], rules: &Rules) -> Option<RawDocumentBuf> {
     let mut operators: Vec<(&CStr, RawDocumentBuf)> = Vec::new();
     for update in updates {
         let field = &rules.table[update.row];
-        let (name, operand) = field.rule.operator(update)?;
+        let (name, operand) = (field.rule.operator)(update)?;
         match operators.iter_mut().find(|(known, _)| *known == name) {
             Some((_, fields)) => fields.append(&field.path, operand),
             None => operators.push((name, [(&field.path, operand)].into_iter().collect())),

@@ -12,18 +12,6 @@ use super::read::{Documents, View};
 use super::write::BatchWrite;
 use super::{Class, Failure, Outcome, classify, statements};
 use crate::mongo::{Error, Topology, Verb, Written};
-use crate::record::{Record, Rules, Update};
-
-fn has_conflict(record: &Record, document: &RawDocument, rules: &Rules) -> bool {
-    let conflicts = |update: &Update| {
-        let field = &rules.table[update.row];
-        (field
-            .read(document)
-            .and_then(|stored| field.merge(stored, update)))
-        .is_err()
-    };
-    record.updates.iter().any(conflicts)
-}
 
 impl BatchWrite<'_> {
     /// A race or a stale read can cause an error that is otherwise permanent. So such an error
@@ -114,7 +102,7 @@ impl BatchWrite<'_> {
             let build = |place, document: &RawDocument| {
                 let record = self.record(place);
                 upserts[place] = Some(statements::upsert(record, Some(document), rules));
-                conflicts.extend(has_conflict(record, document, rules).then_some(place));
+                conflicts.extend(record.conflicts_with(document, rules).then_some(place));
             };
             self.for_each_document(places, build).await?;
         }

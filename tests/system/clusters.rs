@@ -89,6 +89,7 @@ async fn on_two_shards_the_race_holds_each_update_goes_to_one_and_its_faults_rej
     };
     crate::racing::race(sharded_scene().await).await;
     crate::merge_rules::three_sites_on_three_replicas(sharded_scene().await).await;
+    crate::retract::beside_three_replicas(sharded_scene().await).await;
 
     let scene = sharded_scene().await;
     let records = |abbs, source| {

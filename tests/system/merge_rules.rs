@@ -68,7 +68,7 @@ async fn each_field_follows_its_rule_folded_or_one_by_one() {
 }
 
 /// Few values of many types, so that ties and repeats are common. Some look like expressions.
-fn random_value(random: &mut Rng, rule: &Value) -> Value {
+pub fn random_value(random: &mut Rng, rule: &Value) -> Value {
     let choices = match rule["type"].as_str() {
         Some("date") => {
             json!(["2020-01-01", "2021/6/1", 1_600_000_000, {"$date": "1969-01-01T00:00:00Z"}])

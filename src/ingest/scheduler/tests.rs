@@ -62,6 +62,7 @@ impl Rig {
             key: [name.into()].into(),
             observed_at,
             updates: vec![update(0), update(Rules::SOURCE_ROW)],
+            ..Record::default()
         }
     }
 

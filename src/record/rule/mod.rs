@@ -1,5 +1,6 @@
 //! The merge rules, a file each.
 
+mod current;
 mod extreme;
 mod first;
 mod keep;
@@ -11,18 +12,19 @@ use std::fmt::Display;
 use mongodb::bson::raw::{CStr, cstr};
 use mongodb::bson::{DateTime, RawBson, RawBsonRef, rawbson};
 
-pub use keep::Keep;
+pub use keep::KEEP;
 pub use union::distinct;
 
 use super::{Field, Update};
 
 /// The rules that `record.merge` can name. A new one needs its file and a place here.
-pub const ALL: [&dyn Rule; 5] = [
-    &newest::Newest,
-    &union::Union,
-    &first::First,
-    &extreme::MIN,
-    &extreme::MAX,
+pub const ALL: [Rule; 6] = [
+    newest::NEWEST,
+    union::UNION,
+    first::FIRST,
+    extreme::MIN,
+    extreme::MAX,
+    current::CURRENT,
 ];
 
 /// How a new value combines with a stored one, said twice: in memory, and to MongoDB.
@@ -30,55 +32,99 @@ pub const ALL: [&dyn Rule; 5] = [
 /// The two must agree. The first decides what is folded and what is not written at all, and the
 /// second is what the server runs, atomically, on whatever the document holds by then. Applying
 /// one update twice must equal applying it once, because delivery is at least once. A rule need
-/// not give the same result in any order.
-pub trait Rule: Sync {
-    fn name(&self) -> &'static str;
-
-    /// The value after the update. `None` leaves it as it is.
-    fn merge(
-        &self,
-        field: &Field,
-        stored: Stored,
-        new: &Update,
-    ) -> Result<Option<RawBson>, Conflict>;
-
-    /// `merge` as an aggregation expression. A conflict must make it fail. `read` is what a read
-    /// showed, which may be out of date. The field's stamp is a date or missing.
-    fn expression(&self, field: &Field, read: Option<RawBsonRef>, new: Operands) -> RawBson;
-
+/// not give the same result in any order. Its parameters are in the `Field` that it is given.
+#[derive(Clone, Copy)]
+pub struct Rule {
+    name: &'static str,
+    takes: Takes,
+    stamp: Stamp,
+    /// The field is the lists of all sources, joined. The rule then merges within each source.
+    pub joins_sources: bool,
+    pub merge: Merge,
+    pub expression: Expression,
     /// The same as an update operator and its operand, which cost the server less, if one will do.
-    fn operator(&self, _new: &Update) -> Option<(&'static CStr, RawBson)> {
-        None
+    pub operator: fn(&Update) -> Option<(&'static CStr, RawBson)>,
+    /// The part of an update that is still needed by a document that was read to hold this value.
+    pub remainder: fn(&Field, RawBsonRef, &Update) -> Option<Update>,
+}
+
+/// The value after the update. `None` leaves it as it is.
+type Merge = fn(&Field, Stored, &Update) -> Result<Option<RawBson>, Conflict>;
+
+/// `Merge` as an aggregation expression. A conflict must make it fail. It gets the value that a read
+/// showed, which may be out of date. The field's stamp is a date or missing.
+type Expression = fn(&Field, Option<RawBsonRef>, Operands) -> RawBson;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Takes {
+    Any,
+    List,
+    /// It needs a `type`, and a read before each update to convert what is stored.
+    Typed,
+}
+
+/// What a rule compares `observed_at` with. Under a rule that does, an unstamped value overwrites.
+#[derive(Clone, Copy, PartialEq)]
+enum Stamp {
+    None,
+    /// The field's own, which holds the latest `observed_at` seen.
+    Own,
+    OfAbbs,
+}
+
+impl Rule {
+    const fn new(name: &'static str, merge: Merge, expression: Expression) -> Self {
+        Self {
+            name,
+            takes: Takes::Any,
+            stamp: Stamp::None,
+            joins_sources: false,
+            merge,
+            expression,
+            operator: |_| None,
+            remainder: |_, _, new| Some(new.clone()),
+        }
     }
 
-    /// The part of an update that is still needed by a document that was read to hold `stored`.
-    fn remainder(&self, _field: &Field, _stored: RawBsonRef, new: &Update) -> Option<Update> {
-        Some(new.clone())
+    pub fn name(&self) -> &'static str {
+        self.name
     }
 
-    /// Whether merging `later` into `earlier` gives one update with the effect of both.
-    fn folds(&self, _earlier: Option<&Update>, _later: &Update) -> bool {
-        true
-    }
-
-    /// Whether the update replaces any value at all.
-    fn overwrites(&self, _new: &Update) -> bool {
-        false
+    pub fn takes_list(&self) -> bool {
+        self.takes == Takes::List
     }
 
     /// Whether values collect in a list, so that none hides another.
-    fn collects(&self) -> bool {
-        false
+    pub fn collects(&self) -> bool {
+        self.takes_list() && self.stamp == Stamp::None
     }
 
-    /// Whether it needs a `type`, and a read before each update to convert what is stored.
-    fn compares_by_type(&self) -> bool {
-        false
+    pub fn compares_by_type(&self) -> bool {
+        self.takes == Takes::Typed
     }
 
-    /// Whether the field has a stamp of its own, which holds the latest `observed_at` seen.
-    fn has_own_stamp(&self) -> bool {
-        false
+    pub fn has_own_stamp(&self) -> bool {
+        self.stamp == Stamp::Own
+    }
+
+    /// Whether it is that of `record.keep`.
+    pub fn is_keep(&self) -> bool {
+        self.stamp == Stamp::OfAbbs
+    }
+
+    /// Whether the update replaces any value at all.
+    pub fn overwrites(&self, new: &Update) -> bool {
+        self.stamp != Stamp::None && new.stamp.is_none()
+    }
+
+    /// Whether merging a later update into `earlier` gives one update with the effect of both.
+    pub fn folds(&self, earlier: Option<&Update>) -> bool {
+        match self.stamp {
+            Stamp::None => true,
+            Stamp::Own => earlier.is_none_or(|earlier| earlier.stamp.is_some()),
+            // What a stamped value does depends on the stamp that earlier records leave.
+            Stamp::OfAbbs => false,
+        }
     }
 }
 

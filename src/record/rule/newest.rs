@@ -1,47 +1,28 @@
-use mongodb::bson::raw::CStr;
 use mongodb::bson::{RawBson, RawBsonRef, rawbson};
 
-use super::{Conflict, Operands, Rule, Stored, plain_set};
+use super::{Conflict, Operands, Rule, Stamp, Stored, plain_set};
 use crate::record::order::Ordered;
 use crate::record::{Field, Update};
 
 /// The value with the latest stamp, and on a tie the greater one. An unstamped value overwrites.
-pub struct Newest;
+pub const NEWEST: Rule = Rule {
+    stamp: Stamp::Own,
+    operator: plain_set,
+    ..Rule::new("newest", merge, expression)
+};
 
-impl Rule for Newest {
-    fn name(&self) -> &'static str {
-        "newest"
-    }
+fn merge(_: &Field, stored: Stored, new: &Update) -> Result<Option<RawBson>, Conflict> {
+    let ours = (new.stamp, Some(Ordered(new.value.as_raw_bson_ref())));
+    let wins = new.stamp.is_none() || ours > (stored.stamp, stored.value.map(Ordered));
+    Ok(wins.then(|| new.value.clone()))
+}
 
-    fn merge(&self, _: &Field, stored: Stored, new: &Update) -> Result<Option<RawBson>, Conflict> {
-        let ours = (new.stamp, Some(Ordered(new.value.as_raw_bson_ref())));
-        let wins = new.stamp.is_none() || ours > (stored.stamp, stored.value.map(Ordered));
-        Ok(wins.then(|| new.value.clone()))
-    }
-
-    fn expression(&self, field: &Field, _: Option<RawBsonRef>, new: Operands) -> RawBson {
-        let value = new.value;
-        let (Some(time), Some(stamp)) = (new.stamp, &field.stamp) else {
-            return value;
-        };
-        let ours = rawbson!([time, value.clone()]);
-        let wins = rawbson!({"$gt": [ours, [stamp.reference(), field.path.reference()]]});
-        rawbson!({"$cond": [wins, value, field.path.reference()]})
-    }
-
-    fn operator(&self, new: &Update) -> Option<(&'static CStr, RawBson)> {
-        plain_set(new)
-    }
-
-    fn folds(&self, earlier: Option<&Update>, _: &Update) -> bool {
-        earlier.is_none_or(|earlier| earlier.stamp.is_some())
-    }
-
-    fn overwrites(&self, new: &Update) -> bool {
-        new.stamp.is_none()
-    }
-
-    fn has_own_stamp(&self) -> bool {
-        true
-    }
+fn expression(field: &Field, _: Option<RawBsonRef>, new: Operands) -> RawBson {
+    let value = new.value;
+    let (Some(time), Some(stamp)) = (new.stamp, &field.stamp) else {
+        return value;
+    };
+    let ours = rawbson!([time, value.clone()]);
+    let wins = rawbson!({"$gt": [ours, [stamp.reference(), field.path.reference()]]});
+    rawbson!({"$cond": [wins, value, field.path.reference()]})
 }

@@ -1,0 +1,153 @@
+use std::process::ExitCode;
+
+use anyhow::{Context, anyhow, ensure};
+use indicatif::ProgressBar;
+use itertools::Itertools;
+use mongodb::bson::Document;
+use serde_json::json;
+
+use super::output::{Format, printable};
+use super::{Usage, rewriting};
+use crate::record::sources::{OTHER, Retraction};
+use crate::record::text::{self, counted};
+use crate::record::{Rules, ValueType};
+use crate::retract::{Summary, retract};
+use crate::rewrite::shown;
+use crate::settings::Settings;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// One of record.sources, or `other`
+    source: String,
+    /// Take back only this field, and leave the source and the company; can be repeated
+    #[arg(long = "field", value_name = "FIELD")]
+    fields: Vec<String>,
+    /// Only this company; with several fields in record.key, repeat it for each
+    #[arg(long)]
+    name: Vec<String>,
+    /// Only companies in which the source has changed something at this time or later
+    #[arg(long, value_name = "TIME")]
+    since: Option<String>,
+    /// Change the collection, keeping a backup
+    #[arg(long)]
+    apply: bool,
+    #[command(flatten)]
+    format: Format,
+}
+
+pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
+    let (store, rules) = (rewriting::store(settings), &settings.rules);
+    let retraction = retraction(&args, rules).map_err(Usage)?;
+    let key = args.name.iter().map(|part| rules.clean_key_part(part));
+    let filter: Document = store.key_filter(&key.collect_vec());
+    let mut summary = Summary::default();
+    if !args.apply {
+        let bar = &mut ProgressBar::hidden();
+        retract(&store, &retraction, filter, None, &mut summary, bar).await?;
+        bar.finish_and_clear();
+        let mut lines = describe(&summary, &retraction, "would be");
+        lines.extend((summary.companies > 0).then(|| "Add --apply to do this.".into()));
+        args.format.report(json!(summary), lines.join("\n"))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let (outcome, mut written) = rewriting::apply(settings, async |backup, bar| {
+        retract(&store, &retraction, filter, Some(backup), &mut summary, bar).await
+    })
+    .await;
+    let mut lines = match outcome.is_ok() || summary.companies > 0 {
+        true => describe(&summary, &retraction, "were"),
+        false => Vec::new(),
+    };
+    lines.append(&mut written.lines);
+    let mut row = json!(summary);
+    for (name, value) in written.json.as_object().into_iter().flatten() {
+        row[name] = value.clone();
+    }
+    args.format.report(row, lines.join("\n"))?;
+    outcome?;
+    ensure!(
+        summary.given_up == 0,
+        "{} changed during every try, and are as they were; run this again",
+        companies(summary.given_up)
+    );
+    Ok(ExitCode::SUCCESS)
+}
+
+fn retraction<'a>(args: &Args, rules: &'a Rules) -> anyhow::Result<Retraction<'a>> {
+    let sources = &rules.sources;
+    ensure!(
+        sources.is_on(),
+        "record.sources lists no source, so nothing is remembered that could be taken back"
+    );
+    let source = sources.named(&text::clean(&args.source)).with_context(|| {
+        let known = sources.iter().map(|source| &source.name).join(", ");
+        format!("the source must be one of {known}, not {:?}", args.source)
+    })?;
+    let remembered = || (rules.table.iter().enumerate()).filter(|(_, f)| f.is_remembered());
+    let known = || remembered().map(|(_, field)| &field.path).join(", ");
+    let row = |name: &String| {
+        let found = remembered().find(|(_, field)| field.path.as_str() == name);
+        (found.map(|(row, _)| row))
+            .with_context(|| format!("--field must be one of {}, not {name:?}", known()))
+    };
+    ensure!(
+        source.name != OTHER || !args.fields.is_empty(),
+        "`other` holds all that was stored before record.sources, so it needs --field, with one of {}",
+        known()
+    );
+    ensure!(
+        args.name.is_empty() || args.name.len() == rules.key.len(),
+        "give --name once for each of: {}",
+        rules.key.join(", ")
+    );
+    let time = |time: &str| {
+        let read = ValueType::Date(rules.calendar.clone()).parse(time);
+        read.map_err(|why| anyhow!("--since {why}; write it as 2026-03-01T14:00:00Z or 2026-03-01"))
+    };
+    let since = args.since.as_deref().map(time).transpose()?;
+    Ok(Retraction {
+        rules,
+        source,
+        rows: args.fields.iter().map(row).try_collect()?,
+        since: since.and_then(|time| time.as_datetime()),
+    })
+}
+
+fn companies(count: u64) -> String {
+    format!(
+        "{count} {}",
+        if count == 1 { "company" } else { "companies" }
+    )
+}
+
+fn describe(summary: &Summary, retraction: &Retraction, verb: &str) -> Vec<String> {
+    let source = &retraction.source.name;
+    let mut lines = vec![match summary.companies {
+        0 => format!("Nothing to take back: nothing that {source} has said matches."),
+        count => format!("{source} is taken back from {}", companies(count)),
+    }];
+    for (name, field) in &summary.fields {
+        let (replaced, removed) = (counted(field.replaced, "value"), field.removed);
+        lines.push(format!(
+            "{name}: {replaced} {verb} replaced, and {removed} removed"
+        ));
+        lines.extend(field.samples.iter().map(|change| format!("    {change}")));
+    }
+    let removed = &summary.companies_removed;
+    if removed.count > 0 {
+        let count = companies(removed.count);
+        lines.push(format!(
+            "{count} that no other source has named {verb} moved to the backup"
+        ));
+        let key = |key: &Vec<_>| format!("    {}", key.iter().map(shown).join(", "));
+        lines.extend(removed.samples.iter().map(key));
+    }
+    if summary.not_remembered > 0 {
+        let count = companies(summary.not_remembered);
+        lines.push(format!(
+            "Left alone: {count} for which {source} has sent nothing since it was listed"
+        ));
+    }
+    lines.iter().map(|line| printable(line)).collect()
+}

@@ -1,0 +1,162 @@
+//! Takes back what one source has said, from the whole collection.
+
+use std::pin::pin;
+
+use futures_util::TryStreamExt;
+use indexmap::IndexMap;
+use mongodb::bson::{Bson, Document, RawDocument, RawDocumentBuf};
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::record::document::{self, entries};
+use crate::record::sources::Retraction;
+use crate::record::{Rules, SOURCE};
+use crate::rewrite::{self, BATCH_BYTES, BATCH_DOCUMENTS, Backup, Change, Progress, SAMPLES, Step};
+use crate::rewrite::{key_of, scan};
+use crate::store::Store;
+
+#[derive(Default, Serialize)]
+pub struct Summary {
+    /// Those from which something is taken back.
+    pub companies: u64,
+    /// Those of them that move to the backup.
+    pub companies_removed: Removed,
+    pub fields: IndexMap<String, FieldSummary>,
+    /// Companies that name the source, and for which it has said nothing since it was listed.
+    pub not_remembered: u64,
+    /// Companies that other writers changed during every try.
+    pub given_up: u64,
+}
+
+#[derive(Default, Serialize)]
+pub struct Removed {
+    pub count: u64,
+    pub samples: Vec<Vec<Value>>,
+}
+
+#[derive(Default, Serialize)]
+pub struct FieldSummary {
+    pub replaced: u64,
+    pub removed: u64,
+    pub samples: Vec<Change>,
+}
+
+/// Goes once through the companies that match `filter`. Without a `backup`, it writes nothing.
+///
+/// `summary` is kept up to date, so that it also tells how far a run got that failed.
+pub async fn retract(
+    store: &Store,
+    retraction: &Retraction<'_>,
+    filter: Document,
+    mut backup: Option<&mut Backup>,
+    summary: &mut Summary,
+    progress: &mut impl Progress,
+) -> anyhow::Result<()> {
+    let total = if filter.is_empty() {
+        store.count().await?
+    } else {
+        1
+    };
+    progress.begin(
+        if backup.is_some() {
+            "retracting"
+        } else {
+            "reading"
+        },
+        Some(total),
+    );
+    // The server could filter, but might then be silent for longer than a read may take.
+    let source = retraction.source;
+    let fields = [source.changed_at.to_string(), SOURCE.into()];
+    let mut found = pin!(scan::parts(store, filter, fields.into_iter()).await?);
+    let (mut ids, mut bytes) = (Vec::new(), 0);
+    loop {
+        let next = found.try_next().await?;
+        if let Some((company, size)) = &next {
+            progress.advance(1);
+            let mut labels = document::get(company, SOURCE).into_iter().flat_map(entries);
+            if retraction.concerns(company) {
+                ids.push(scan::id_of(company)?);
+                bytes += size;
+            } else if source.said(company).is_none() {
+                summary.not_remembered +=
+                    u64::from(labels.any(|l| l.as_str() == Some(&source.name)));
+            }
+        }
+        if next.is_none() || ids.len() >= BATCH_DOCUMENTS || bytes >= BATCH_BYTES {
+            batch(store, retraction, &ids, backup.as_deref_mut(), summary).await?;
+            (ids, bytes) = (Vec::new(), 0);
+        }
+        if next.is_none() {
+            return Ok(());
+        }
+    }
+}
+
+async fn batch(
+    store: &Store,
+    retraction: &Retraction<'_>,
+    ids: &[Bson],
+    backup: Option<&mut Backup>,
+    summary: &mut Summary,
+) -> anyhow::Result<()> {
+    // Only the first try is counted, so that no company is counted twice.
+    let mut uncounted = Some(&mut *summary);
+    let mut plan = async |ids: &[Bson]| {
+        let (mut steps, mut summary) = (Vec::new(), uncounted.take());
+        let mut companies = pin!(scan::whole(store, scan::with_ids(ids)).await?);
+        while let Some(before) = companies.try_next().await? {
+            let Some(after) = retraction.apply(&before) else {
+                continue;
+            };
+            let is_removed = retraction.leaves_nothing(&after);
+            if let Some(summary) = &mut summary {
+                summary.add(&before, &after, is_removed, &store.rules);
+            }
+            steps.push((scan::id_of(&before)?, step(before, after, is_removed)));
+        }
+        Ok(steps)
+    };
+    let given_up = match backup {
+        _ if ids.is_empty() => 0,
+        Some(backup) => rewrite::batch(store, ids.to_vec(), backup, plan).await?,
+        None => plan(ids).await.map(|_| 0)?,
+    };
+    summary.given_up += given_up;
+    Ok(())
+}
+
+fn step(before: RawDocumentBuf, after: RawDocumentBuf, is_removed: bool) -> Step {
+    let (replacement, removals) = match is_removed {
+        true => (None, vec![before]),
+        false => (Some((before, after)), Vec::new()),
+    };
+    Step {
+        replacement,
+        removals,
+        is_last: true,
+    }
+}
+
+impl Summary {
+    fn add(&mut self, before: &RawDocument, after: &RawDocument, is_removed: bool, rules: &Rules) {
+        self.companies += 1;
+        let removed = &mut self.companies_removed;
+        removed.count += u64::from(is_removed);
+        if is_removed && removed.samples.len() < SAMPLES {
+            removed.samples.push(key_of(before, rules));
+        }
+        for field in rules.table.iter().filter(|f| f.differs(before, after)) {
+            let summary = self.fields.entry(field.path.to_string()).or_default();
+            let (old, new) = (field.value(before), field.value(after));
+            match field.is_gap(new) {
+                true => summary.removed += 1,
+                false => summary.replaced += 1,
+            }
+            if summary.samples.len() < SAMPLES {
+                let change = Change::new((before, rules), &field.path, old, new);
+                summary.samples.push(change);
+            }
+        }
+    }
+}
