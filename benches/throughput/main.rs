@@ -11,6 +11,7 @@ mod relay;
 mod report;
 mod rig;
 mod scaling;
+mod sources;
 mod worker;
 mod workload;
 
@@ -55,6 +56,7 @@ struct Args {
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
     Rates,
+    Sources,
     Scale,
     Distance,
     Delay,
@@ -77,6 +79,9 @@ async fn main() -> Result<()> {
     } else {
         top_rate
     };
+    if wanted(Part::Sources) {
+        sources::report(&rig, args.rounds, args.messages).await?;
+    }
     if wanted(Part::Scale) {
         scaling::replicas(&rig, args.rounds, args.messages).await?;
     }

@@ -27,6 +27,9 @@ pub struct Record {
     pub observed_at: Option<jiff::Timestamp>,
     #[serde(flatten)]
     pub details: Map<String, Value>,
+    /// Its document has `by_source`, in which each of its sources has said the same.
+    #[serde(skip)]
+    pub is_remembered: bool,
 }
 
 pub fn company(number: usize) -> Record {
@@ -81,6 +84,14 @@ impl Record {
                 "contact": {"email": self.details["contact"]["email"].as_str(), "email_observed_at": self.stamp()},
                 "first_seen": DateTime::from_millis(1_577_836_800_000),
             });
+        }
+        if self.is_remembered {
+            let mut said = document.clone();
+            said.remove("name");
+            said.remove("source");
+            said.insert("changed_at", self.stamp());
+            let of = |source: &String| (source.replace('.', "_"), said.clone().into());
+            document.insert("by_source", Document::from_iter(self.source.iter().map(of)));
         }
         document
     }

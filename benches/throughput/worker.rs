@@ -23,6 +23,8 @@ pub struct Setup {
     pub mongo_url: Option<String>,
     /// In place of the default, with a prefetch of four batches.
     pub batch_size: Option<usize>,
+    /// For `record.sources`.
+    pub sources: &'static [&'static str],
     /// With one, each replica runs in a container with a CPU quota.
     pub image: Option<&'static str>,
 }
@@ -34,6 +36,7 @@ impl Default for Setup {
             replicas: 1,
             mongo_url: None,
             batch_size: None,
+            sources: &[],
             image: None,
         }
     }
@@ -66,6 +69,12 @@ impl Worker {
             for (key, count) in [("BATCH_SIZE", size), ("PREFETCH", 4 * size)] {
                 variables.push((format!("COMPANY_WORKER__WORKER__{key}"), count.to_string()));
             }
+        }
+        if !setup.sources.is_empty() {
+            variables.push((
+                "COMPANY_WORKER__RECORD__SOURCES".into(),
+                setup.sources.join(","),
+            ));
         }
         let rules = DETAIL_RULES.iter().filter(|_| has_details);
         variables.extend(rules.map(|(key, rule)| {

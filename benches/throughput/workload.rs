@@ -67,6 +67,40 @@ impl Workload {
         Self::new("recrawl, 10% changed", &known, (0..count).map(recrawled))
     }
 
+    /// All of `sites` know every company. Each is recrawled by one of them, with a newer stamp, and
+    /// a tenth have moved. With `is_remembered`, the documents have `by_source`.
+    pub fn of_sites(count: usize, sites: &[&str], is_remembered: bool) -> Self {
+        let record = |n, sites: &[&str], second, has_moved| Record {
+            source: sites.iter().map(|site| site.to_string()).collect(),
+            observed_at: jiff::Timestamp::from_second(second).ok(),
+            is_remembered,
+            ..company(n).with_details(n, has_moved)
+        };
+        let known = Vec::from_iter((0..count).map(|n| record(n, sites, 1, false)));
+        let recrawled = |n| record(n, &[sites[n % sites.len()]], 2 + n as i64, n % 10 == 0);
+        let name = match is_remembered {
+            true => "ten fields with three listed sources",
+            false => "the same without the setting",
+        };
+        let mut workload = Self::new(name, &known, (0..count).map(recrawled));
+        let later = doc! {"$gt": DateTime::from_millis(1000)};
+        workload.counts = vec![
+            (doc! {"address_observed_at": &later}, count),
+            (doc! {"staff": 11}, count.div_ceil(10)),
+        ];
+        if is_remembered {
+            let in_a_source = |field| {
+                let of = |site: &&str| doc! {format!("by_source.{}.{field}", site.replace('.', "_")): &later};
+                doc! {"$or": Vec::from_iter(sites.iter().map(of))}
+            };
+            workload.counts.extend([
+                (in_a_source("address_observed_at"), count),
+                (in_a_source("changed_at"), count.div_ceil(10)),
+            ]);
+        }
+        workload
+    }
+
     pub fn has_details(&self) -> bool {
         self.records.iter().any(|record| !record.details.is_empty())
     }
