@@ -194,14 +194,13 @@ impl Reader {
 
     fn read_row(
         &self,
-        row: Row<serde_json::Value>,
+        row: Row<Json>,
         seen: &mut Seen,
         remark: &dyn Fn(String),
     ) -> Result<Vec<EncodedRecord>, Rejection> {
         seen.rows += 1;
-        let mut value = row.content?;
-        file::unwrap_numbers(&mut value);
-        let mut object = Json::from(value);
+        let mut object = row.content?;
+        file::unwrap_numbers(&mut object);
         if !self.choices.separators.is_empty() {
             object = file::split_lists(object, &self.columns, &self.choices.separators)?;
         }

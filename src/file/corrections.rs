@@ -6,9 +6,9 @@ use std::path::Path;
 
 use anyhow::{Context, anyhow, ensure};
 use itertools::Itertools;
-use serde_json::Value;
 
 use super::{Column, Options, Row, objects};
+use crate::input::Json;
 use crate::record::{Correction, Corrections, Rules};
 
 const MAX_ROW_BYTES: usize = 64 << 10;
@@ -53,12 +53,12 @@ pub fn short_rows(corrections: &Corrections) -> Option<String> {
     ))
 }
 
-fn correction(row: io::Result<Row<Value>>) -> anyhow::Result<Correction> {
+fn correction(row: io::Result<Row<Json>>) -> anyhow::Result<Correction> {
     let Row { line, content } = row?;
     let object = content.map_err(|bad| anyhow!("line {line}: {}", bad.detail))?;
     let cell = |name: &str| {
-        let text = object.get(name).map(|value| match value {
-            Value::Null => Some(String::new()),
+        let text = object.field(name).map(|value| match value {
+            Json::Null => Some(String::new()),
             value => value.as_str().map(str::to_owned),
         });
         let why = || format!("line {line}: `{name}` must be text");

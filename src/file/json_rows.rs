@@ -3,13 +3,12 @@
 use std::io::{self, Read};
 
 use itertools::Itertools;
-use serde_json::Value;
 
 use super::lines::Lines;
 use super::root::Walker;
 use super::scanner::Scanner;
 use super::{Options, Row, Values, envelope, foreign, row_text};
-use crate::input::json;
+use crate::input::{Json, json};
 use crate::record::{Reason, Rejection, text};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,7 +25,7 @@ pub fn layout(sample: &str, has_root: bool) -> Option<Layout> {
         .split(['\n', '\r'])
         .map(|line| line.trim_matches(text::is_padding));
     let lines: Vec<_> = lines.filter(|line| !line.is_empty()).take(20).collect();
-    let is_whole = |line: &str| matches!(json::parse(line), Ok(Value::Object(_) | Value::Array(_)));
+    let is_whole = |line: &str| matches!(json::parse(line), Ok(Json::Object(_) | Json::Array(_)));
     let start: String = lines
         .iter()
         .flat_map(|line| line.chars())
@@ -96,7 +95,7 @@ pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> 
 }
 
 /// `None` for a blank row.
-fn parse(bytes: &[u8]) -> Result<Option<Value>, Rejection> {
+fn parse(bytes: &[u8]) -> Result<Option<Json>, Rejection> {
     match row_text(bytes)?.trim_matches(text::is_padding) {
         "" => Ok(None),
         text => (json::parse(text.strip_suffix(',').unwrap_or(text)).map(Some)).map_err(|broken| {
@@ -106,9 +105,9 @@ fn parse(bytes: &[u8]) -> Result<Option<Value>, Rejection> {
 }
 
 /// An array gives a row for each entry.
-fn entries(Row { line, content }: Row<Value>) -> impl Iterator<Item = Row<Value>> {
+fn entries(Row { line, content }: Row<Json>) -> impl Iterator<Item = Row<Json>> {
     let entries = content.map(|value| match value {
-        Value::Array(entries) => entries,
+        Json::Array(entries) => entries.into_vec(),
         single => vec![single],
     });
     (std::iter::once(entries).flatten_ok()).map(move |content| Row { line, content })

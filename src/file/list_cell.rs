@@ -1,22 +1,21 @@
 //! Lists inside a table's cells.
 
-use serde_json::Value;
-
 use super::Role;
-use crate::input::json;
+use crate::input::{Json, json};
 use crate::record::{Reason, Rejection, text};
 
 const QUOTES: [char; 2] = ['"', '\''];
 
 /// Parses a list in JSON or Python syntax. `None` for plain text, such as `[ST]`. A collection in
 /// any other syntax is rejected, since it would be stored for good as a single value.
-pub fn parse(field: &str, cell: &str, role: Role) -> Result<Option<Value>, Rejection> {
+pub fn parse(field: &str, cell: &str, role: Role) -> Result<Option<Json>, Rejection> {
     if role == Role::Text {
         return Ok(None);
     }
-    let parse = || json::parse(cell).or_else(|_| json::parse::<Value>(&python_as_json(cell)));
+    let parse = || json::parse(cell).or_else(|_| json::parse::<Json>(&python_as_json(cell)));
     if let Some(Ok(list)) = cell.starts_with('[').then(parse) {
-        return Ok(Some(list).filter(|list| role.is_list() || list[0].is_string()));
+        return Ok(Some(list)
+            .filter(|list| role.is_list() || list.at("0").and_then(Json::as_str).is_some()));
     }
     if !(is_printed_collection(cell) || role.is_list() && is_unquoted_collection(cell)) {
         return Ok(None);
@@ -63,7 +62,7 @@ fn python_as_json(list: &str) -> String {
         }
         json.push_str(&translate(std::mem::take(&mut bare).trim_end_matches('u')));
         match python_string(&mut chars, c) {
-            Some(text) => json.push_str(&Value::from(text).to_string()),
+            Some(text) => json.push_str(&Json::from(&*text).to_string()),
             None => return String::new(),
         }
     }

@@ -26,7 +26,6 @@ use std::io::{self, Cursor, Read};
 use anyhow::bail;
 use encoding_rs::Encoding;
 use flate2::read::MultiGzDecoder;
-use serde_json::Value;
 
 pub use self::columns::{Column, Role, columns};
 pub use self::records::{records, unwrap_numbers};
@@ -56,7 +55,7 @@ pub struct Row<T> {
     pub content: Result<T, Rejection>,
 }
 
-pub type Values<'a> = Box<dyn Iterator<Item = io::Result<Row<Value>>> + 'a>;
+pub type Values<'a> = Box<dyn Iterator<Item = io::Result<Row<Json>>> + 'a>;
 
 /// Streams a JSON object for each row. A table's objects hold only the wanted columns.
 ///
@@ -118,11 +117,11 @@ fn requiring<'a>(columns: &'a [Column], mut rows: Values<'a>) -> Values<'a> {
     Box::new(std::iter::from_fn(move || {
         let row = rows.next();
         if let Some(Ok(Row {
-            content: Ok(value), ..
+            content: Ok(object),
+            ..
         })) = &row
             && !unseen.is_empty()
         {
-            let object = Json::from(value.clone());
             unseen.retain(|column| {
                 column
                     .titles

@@ -1,7 +1,6 @@
 //! From the objects in a file to records.
 
 use mongodb::bson::DateTime;
-use serde_json::Value;
 
 use crate::input::fields::{self, RecordReader};
 use crate::input::{Json, is_absent, json};
@@ -65,12 +64,11 @@ pub fn records(
 }
 
 /// mongoexport's canonical form writes 360 as `{"$numberInt": "360"}`.
-pub fn unwrap_numbers(value: &mut Value) {
-    let digits = (json::NUMBER_WRAPPERS.iter()).find_map(|kind| value.get(*kind)?.as_str());
-    match (digits.and_then(|digits| json::parse(digits).ok()), value) {
+pub fn unwrap_numbers(value: &mut Json) {
+    match (json::extended_number(value), value) {
         (Some(number), value) => *value = number,
-        (None, Value::Array(entries)) => entries.iter_mut().for_each(unwrap_numbers),
-        (None, Value::Object(fields)) => fields.values_mut().for_each(unwrap_numbers),
+        (None, Json::Array(entries)) => entries.iter_mut().for_each(unwrap_numbers),
+        (None, Json::Object(fields)) => fields.iter_mut().for_each(|(_, v)| unwrap_numbers(v)),
         _ => {}
     }
 }

@@ -1,7 +1,5 @@
 //! `--split`: turns text with separators into lists.
 
-use serde_json::Value;
-
 use super::{Column, Role, list_cell};
 use crate::input::Json;
 use crate::record::Rejection;
@@ -14,8 +12,9 @@ pub fn split_lists(
 ) -> Result<Json, Rejection> {
     let split = |(path, text): (&str, &str)| {
         let list = list_cell::parse(path, text, Role::List)?;
-        let list = list.unwrap_or_else(|| text.split(separators).collect::<Value>());
-        Ok((path.into(), list.into()))
+        let list =
+            list.unwrap_or_else(|| Json::Array(text.split(separators).map(Json::from).collect()));
+        Ok((path.into(), list))
     };
     let lists = columns.iter().filter(|column| column.role.is_list());
     let lists = lists.flat_map(|column| column.texts(&object)).map(split);

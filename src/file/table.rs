@@ -4,11 +4,12 @@ use std::io;
 
 use anyhow::{bail, ensure};
 use itertools::Itertools;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use super::cell::{Cell, Kind};
 use super::header::{Header, plain};
 use super::{Column, Options, Role, Row, Values, list_cell};
+use crate::input::Json;
 use crate::record::{Reason, Rejection, ValueType, text};
 
 /// A wanted title that the header has.
@@ -66,9 +67,9 @@ pub fn objects<'a>(
 
 /// Rejects a last row that looks like a report's totals. In any other row, `Total` is a company.
 fn without_total(
-    rows: impl Iterator<Item = io::Result<Row<Value>>>,
+    rows: impl Iterator<Item = io::Result<Row<Json>>>,
     columns: &[Column],
-) -> impl Iterator<Item = io::Result<Row<Value>>> {
+) -> impl Iterator<Item = io::Result<Row<Json>>> {
     const LABELS: [&str; 7] = [
         "total",
         "totals",
@@ -78,11 +79,11 @@ fn without_total(
         "合計",
         "합계",
     ];
-    let is_total = |object: &Value| {
+    let is_total = |object: &Json| {
         let names = columns.iter().filter(|column| column.role == Role::Name);
         let mut names = names
             .flat_map(|c| &c.titles)
-            .filter_map(|t| object[t].as_str());
+            .filter_map(|t| object.field(t)?.as_str());
         names.any(|name| LABELS.contains(&plain(name).trim_end_matches(':')))
     };
     rows.with_position().map(move |(position, row)| match row {
@@ -148,15 +149,19 @@ fn plain_cells(cells: &[Cell]) -> impl Iterator<Item = String> {
 }
 
 /// A row that ends before a column has no such field.
-fn object(cells: &[Cell], width: usize, found: &[Found]) -> Result<Value, Rejection> {
-    let mut object = Map::new();
+fn object(cells: &[Cell], width: usize, found: &[Found]) -> Result<Json, Rejection> {
+    let mut object = Vec::with_capacity(found.len());
     for field in found {
         let is_there = field.columns().any(|column| (column as usize) < width);
-        if is_there && !object.contains_key(field.title) {
-            object.insert(field.title.into(), field.read(cells)?);
+        if is_there
+            && object
+                .iter()
+                .all(|(title, _): &(Box<str>, _)| **title != *field.title)
+        {
+            object.push((field.title.into(), field.read(cells)?));
         }
     }
-    Ok(object.into())
+    Ok(Json::Object(object.into()))
 }
 
 fn cell_at(cells: &[Cell], column: u32) -> Option<&Cell> {
@@ -187,7 +192,7 @@ impl Found<'_> {
         })
     }
 
-    fn read(&self, cells: &[Cell]) -> Result<Value, Rejection> {
+    fn read(&self, cells: &[Cell]) -> Result<Json, Rejection> {
         let title = self.title;
         let value_at = |column: u32| {
             let Cell { text, kind, .. } = cell_at(cells, column)?;
@@ -195,22 +200,24 @@ impl Found<'_> {
                 (Kind::Bad(fault), _) => {
                     Err(Reason::Invalid.because(format!("`{title}` ({text}) {fault}")))
                 }
-                (Kind::Date, Some(ValueType::Date(_))) => Ok(json!({"$date": text})),
-                (Kind::Fraction, Some(ValueType::Number(_))) => Ok(text.parse::<f64>().ok().into()),
-                _ => Ok(Value::from(&**text)),
+                (Kind::Date, Some(ValueType::Date(_))) => Ok(json!({"$date": text}).into()),
+                (Kind::Fraction, Some(ValueType::Number(_))) => {
+                    Ok(json!(text.parse::<f64>().ok()).into())
+                }
+                _ => Ok(Json::from(&**text)),
             })
         };
         let cell = self.named.and_then(value_at).unwrap_or(Ok("".into()))?;
-        let is_blank = cell == "";
+        let is_blank = cell.as_str() == Some("");
         let list = list_cell::parse(title, cell.as_str().unwrap_or_default(), self.column.role)?;
         let whole = list.unwrap_or(cell);
         let entries = self.numbered.iter().copied().filter_map(value_at);
-        let entries: Vec<Value> = entries.try_collect()?;
+        let entries: Vec<Json> = entries.try_collect()?;
         Ok(match whole {
             whole if entries.is_empty() => whole,
-            Value::Array(first) => [first, entries].concat().into(),
-            _ if is_blank => entries.into(),
-            whole => [vec![whole], entries].concat().into(),
+            Json::Array(first) => Json::Array(first.into_iter().chain(entries).collect()),
+            _ if is_blank => Json::Array(entries.into()),
+            whole => Json::Array([whole].into_iter().chain(entries).collect()),
         })
     }
 }

@@ -4,6 +4,7 @@ use std::borrow::Cow;
 
 use serde::de::DeserializeOwned;
 
+use super::Json;
 use crate::record::{Reason, Rejection, text};
 
 /// Replaces a lone surrogate until it is known whether that is in a key, which rejects the record.
@@ -11,13 +12,6 @@ use crate::record::{Reason, Rejection, text};
 pub const HALF_SURROGATE: &str = "\u{fdd0}\u{fdef}";
 /// Starts the text that replaces an integer of over 64 bits, which the parser would round.
 pub const HUGE_INTEGER: &str = "\u{fdd0}\u{fdee}";
-/// How Extended JSON marks the digits of a number.
-pub const NUMBER_WRAPPERS: [&str; 4] = [
-    "$numberInt",
-    "$numberLong",
-    "$numberDouble",
-    "$numberDecimal",
-];
 
 /// An object or a list that was encoded twice is decoded twice.
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Rejection> {
@@ -27,6 +21,20 @@ pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Rejection> {
     match inner.transpose()? {
         Some(inner) if trim(&inner).starts_with(['{', '[']) => parse_once(&inner),
         _ => parse_once(text),
+    }
+}
+
+/// What Extended JSON such as `{"$numberDecimal": "1200.50"}` stands for.
+pub fn extended_number(value: &Json) -> Option<Json> {
+    const KINDS: [&str; 4] = [
+        "$numberInt",
+        "$numberLong",
+        "$numberDouble",
+        "$numberDecimal",
+    ];
+    match value.fields() {
+        [(kind, Json::String(digits))] if KINDS.contains(&&**kind) => parse(digits).ok(),
+        _ => None,
     }
 }
 

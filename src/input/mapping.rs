@@ -134,10 +134,16 @@ impl Mapping {
 fn plain_json(value: RawBsonRef, dates: Dates) -> Value {
     let inner = |value| plain_json(value, dates);
     match value {
-        RawBsonRef::Array(entries) => entries.into_iter().flatten().map(inner).collect(),
+        // With no spare room, which would multiply the memory that nested values take.
+        RawBsonRef::Array(entries) => {
+            let mut list = Vec::with_capacity(entries.into_iter().count());
+            list.extend(entries.into_iter().flatten().map(inner));
+            list.into()
+        }
         RawBsonRef::Document(fields) => {
-            let fields = fields.iter().flatten();
-            fields.map(|(f, v)| (f.as_str(), inner(v))).collect()
+            let mut object = Map::with_capacity(fields.iter().count());
+            object.extend((fields.iter().flatten()).map(|(f, v)| (f.to_string(), inner(v))));
+            object.into()
         }
         RawBsonRef::DateTime(time) => match (time::rfc_3339(time.timestamp_millis()), dates) {
             (text, Dates::Text) => json!(text),

@@ -132,6 +132,22 @@ fn empty_values_are_absent_but_an_empty_list_is_not() {
 }
 
 #[test]
+fn a_message_that_is_decoded_again_is_counted_once() {
+    let metrics = Metrics::new(&[]).unwrap();
+    let decoder = decoder(json!({})).watched("site", &metrics);
+    for is_repeat in [false, true] {
+        let envelope = Envelope {
+            is_repeat,
+            ..Envelope::default()
+        };
+        let body = br#"[{"name": "a", "abbs": "A"}, {"name": "b"}]"#;
+        decoder.decode(body, envelope, |_| ()).unwrap();
+    }
+    let count = |outcome| metrics.field_values("site", "abbs", outcome).get();
+    assert_eq!(tally::Presence::NAMES.map(count), [1, 1, 0]);
+}
+
+#[test]
 fn the_fallback_covers_only_what_is_not_utf8() {
     let (decoder, text) = (
         decoder(json!({"fallback_encoding": "gb18030"})),

@@ -28,6 +28,13 @@ impl Json {
             .map(|(_, value)| value)
     }
 
+    pub fn as_str(&self) -> Option<&str> {
+        match self {
+            Self::String(text) => Some(text),
+            _ => None,
+        }
+    }
+
     /// The entries of a list. Any other value counts as a list of one.
     pub fn entries(&self) -> &[Self] {
         match self {
@@ -71,6 +78,12 @@ fn as_map<S: Serializer>(fields: &[(Box<str>, Json)], out: S) -> Result<S::Ok, S
 impl fmt::Display for Json {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         out.write_str(&serde_json::to_string(self).map_err(|_| fmt::Error)?)
+    }
+}
+
+impl From<&str> for Json {
+    fn from(text: &str) -> Self {
+        Self::String(text.into())
     }
 }
 

@@ -157,7 +157,7 @@ impl<'a> FieldReader<'a> {
                 .into()),
             (Some(number), Json::String(text)) => number.parse(text).map_err(invalid),
             (Some(_), Json::Number(_)) => self.plain(value, 0),
-            (Some(_), _) if let Some(number @ Json::Number(_)) = extended_number(value) => {
+            (Some(_), _) if let Some(number @ Json::Number(_)) = json::extended_number(value) => {
                 self.plain(&number, 0)
             }
             (Some(_), _) => Err(invalid(format!(
@@ -243,16 +243,6 @@ impl<'a> FieldReader<'a> {
 
     fn invalid(&self, why: &str) -> Rejection {
         Invalid.because(format!("`{}` {why}", self.name))
-    }
-}
-
-/// The number in Extended JSON such as `{"$numberDecimal": "1200.50"}`.
-fn extended_number(value: &Json) -> Option<Json> {
-    match value.fields() {
-        [(kind, Json::String(digits))] if json::NUMBER_WRAPPERS.contains(&&**kind) => {
-            json::parse(digits).ok()
-        }
-        _ => None,
     }
 }
 

@@ -109,6 +109,24 @@ async fn a_published_date_is_not_read_by_the_formats_again() {
 }
 
 #[tokio::test]
+async fn dedupe_joins_names_with_direction_marks_and_removes_stored_marks_by_corrections() {
+    let scene = configured(Scene::new().await, RULES).with("record.corrections_file", "c.csv");
+    scene.file("c.csv", "field,from,to\nemail,-,\nlisted,--,\n");
+    let stored = [
+        doc! {"name": "\u{202a}a\u{202c}", "source": ["x"], "email": "-", "listed": "--"},
+        doc! {"name": "a", "source": ["y"]},
+        doc! {"name": "-", "source": ["z"]},
+    ];
+    scene.companies().insert_many(stored).await.unwrap();
+    scene
+        .run(&["dedupe", "--apply", "--move-keyless"])
+        .await
+        .exits(0);
+    let a = doc! {"name": "a", "source": ["x", "y"], "abbs": []};
+    assert_eq!(scene.documents().await, [a]);
+}
+
+#[tokio::test]
 async fn a_diff_counts_what_would_change_and_writes_nothing() {
     let scene = configured(Scene::new().await, RULES);
     let mut stored = vec![

@@ -19,6 +19,8 @@ pub const DAMAGED: &str =
     "this is a damaged workbook or archive, or neither; save the sheet as .xlsx or CSV";
 const LOCKED: &str = "the workbook or archive has a password; save it without one";
 const MAX_UNPACKED_MIB: u64 = 256;
+/// More is unlikely to fit the memory, and is refused before time is spent on it.
+const MAX_SHARED_TEXT_MIB: u64 = 128;
 /// An .xls sheet is held as a rectangle, with its blank cells.
 const MAX_XLS_CELLS: usize = 4_000_000;
 
@@ -65,6 +67,13 @@ fn validate_size(archive: &mut Archive) -> anyhow::Result<()> {
             LOCKED
         );
         let part = archive.by_index(index).context(DAMAGED)?;
+        let is_shared_text = part
+            .name()
+            .is_ok_and(|name| name.ends_with("/sharedStrings.xml"));
+        ensure!(
+            !is_shared_text || part.size() <= MAX_SHARED_TEXT_MIB << 20,
+            "the workbook's texts take over {MAX_SHARED_TEXT_MIB} MiB; save the sheet as CSV"
+        );
         let size = match part.size() {
             stated if stated > left => stated,
             _ => io::copy(&mut part.take(left + 1), &mut io::sink()).context(DAMAGED)?,
