@@ -24,7 +24,7 @@ use futures_util::TryStreamExt;
 use itertools::Itertools;
 use lapin::options::BasicPublishOptions;
 use lapin::{BasicProperties, Connection};
-use mongodb::bson::{Bson, doc};
+use mongodb::bson::{Bson, Document, doc};
 use tokio::time::{sleep, timeout};
 
 use faults::Faults;
@@ -217,19 +217,15 @@ async fn count_stored(plan: &Plan, scene: &Scene) -> Vec<(&'static str, usize)> 
         };
         let sources = document.remove("source").unwrap();
         let sources = sources.as_array().unwrap();
-        let missing = numbers
-            .iter()
-            .filter(|n| !sources.contains(&n.to_string().into()))
-            .count();
-        let has_times = ["created_at", "updated_at"]
-            .iter()
-            .all(|field| document.remove(field).is_some());
-        document
-            .get_array_mut("phones")
-            .unwrap()
-            .sort_by_key(Bson::as_i32);
+        let sent = numbers.iter().flat_map(|number| plan.sources(*number));
+        let sent = sent.unique().map(Bson::from).collect_vec();
+        let missing = sent.iter().filter(|s| !sources.contains(s)).count();
+        let mut has_times = normalize(&mut document, &["created_at", "updated_at"]);
+        for (_, said) in document.get_document_mut("by_source").unwrap().iter_mut() {
+            has_times &= normalize(said.as_document_mut().unwrap(), &["changed_at"]);
+        }
         let is_right = has_times
-            && sources.len() + missing == numbers.len()
+            && sources.len() + missing == sent.len()
             && document == plan.document(name, &numbers);
         lost += missing;
         wrong += usize::from(!is_right);
@@ -243,6 +239,13 @@ async fn count_stored(plan: &Plan, scene: &Scene) -> Vec<(&'static str, usize)> 
         ("duplicate documents", duplicates),
         ("documents with a wrong value", wrong),
     ]
+}
+
+/// Sorts the phones and removes these times. Returns whether it had them all.
+fn normalize(fields: &mut Document, times: &[&str]) -> bool {
+    let phones = fields.get_array_mut("phones").unwrap();
+    phones.sort_by_key(Bson::as_i32);
+    times.iter().all(|time| fields.remove(time).is_some())
 }
 
 async fn count_dead(

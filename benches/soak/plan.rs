@@ -1,11 +1,14 @@
 //! The soak's messages, each a function of its number, and what they must leave behind.
 
-use mongodb::bson::{DateTime, Document, doc};
+use itertools::Itertools;
+use mongodb::bson::{Bson, DateTime, Document, doc};
 use serde_json::json;
 
 /// Few enough that every name is raced for, and enough that its sources stay a short list.
 const MESSAGES_A_NAME: usize = 10;
 pub const BROKEN_NAME: &str = "broken";
+/// The subdocuments of `by_source`, in their order. No message names the last.
+const SITES: [&str; 3] = ["registry", "jobs", "other"];
 const SECOND: i64 = 1000;
 
 pub const SETTINGS: &str = r#"
@@ -15,6 +18,7 @@ queue_type = "quorum"
 [record]
 timestamps = true
 keep = ["language"]
+sources = ["registry", "jobs"]
 
 [record.merge]
 phones = "union"
@@ -22,6 +26,8 @@ credit_code = "first"
 "contact.email" = "newest"
 first_seen = { rule = "min", type = "date" }
 staff = { rule = "max", type = "number" }
+industry = { rule = "newest", prefer = ["jobs"] }
+tags = "current"
 
 [inputs.wrapped]
 queue = "QUEUE.wrapped"
@@ -70,6 +76,19 @@ impl Plan {
         i64::from(self.random(number).fork().u16(10_000..)) * 10_000 + (number % 10_000) as i64
     }
 
+    fn site(&self, number: usize) -> &'static str {
+        SITES[(self.rank(number) / 10_000) as usize % SITES.len()]
+    }
+
+    /// The message's own source, so that its loss shows, and perhaps a listed one.
+    pub fn sources(&self, number: usize) -> Vec<String> {
+        let listed = Some(self.site(number)).filter(|site| *site != "other");
+        [number.to_string()]
+            .into_iter()
+            .chain(listed.map(Into::into))
+            .collect()
+    }
+
     pub fn is_wrapped(&self, number: usize) -> bool {
         (number / 100) % 2 == 1
     }
@@ -77,9 +96,10 @@ impl Plan {
     pub fn body(&self, number: usize) -> Vec<u8> {
         let (name, rank) = (self.name_of(number), self.rank(number));
         let mut record = json!({
-            "name": format!("公司 {name}"), "source": number.to_string(), "observed_at": rank,
+            "name": format!("公司 {name}"), "source": self.sources(number), "observed_at": rank,
             "abbs": [rank.to_string()], "phones": [rank % 3], "credit_code": name,
             "contact": {"email": format!("{rank}@example")}, "first_seen": rank, "staff": rank.to_string(),
+            "industry": rank.to_string(), "tags": [(rank % 4).to_string()],
         });
         match self.kind(number) {
             Kind::Good => {}
@@ -98,17 +118,41 @@ impl Plan {
         record.to_string().into()
     }
 
-    /// With sorted lists, and without `_id`, `source` and the timestamps.
+    /// With sorted lists, and without `_id`, `source` and the times of the workers' clocks.
     pub fn document(&self, name: usize, numbers: &[usize]) -> Document {
+        let (mut by_source, mut tags) = (Document::new(), Vec::new());
+        let mut document = self.fields(name, numbers);
+        for site in SITES {
+            let theirs = numbers.iter().copied().filter(|n| self.site(*n) == site);
+            let theirs = Vec::from_iter(theirs);
+            if !theirs.is_empty() {
+                let said = self.fields(name, &theirs);
+                tags.extend(said.get_array("tags").unwrap().clone());
+                if site == "jobs" {
+                    document.insert("industry", said.get("industry"));
+                }
+                by_source.insert(site, said);
+            }
+        }
+        let tags = Vec::from_iter(tags.into_iter().unique_by(Bson::to_string));
+        document
+            .extend(doc! {"name": format!("公司 {name}"), "tags": tags, "by_source": by_source});
+        document
+    }
+
+    /// What the rules alone make of these messages.
+    fn fields(&self, name: usize, numbers: &[usize]) -> Document {
         let ranks = || numbers.iter().map(|number| self.rank(*number));
         let (least, most) = (ranks().min().unwrap_or(0), ranks().max().unwrap_or(0));
         let phones = std::collections::BTreeSet::from_iter(ranks().map(|rank| (rank % 3) as i32));
         let stamp = DateTime::from_millis(most * SECOND);
         doc! {
-            "name": format!("公司 {name}"), "abbs": [most.to_string()], "abbs_observed_at": stamp,
+            "abbs": [most.to_string()], "abbs_observed_at": stamp,
             "phones": Vec::from_iter(phones), "credit_code": name as i32,
             "contact": {"email": format!("{most}@example"), "email_observed_at": stamp},
             "first_seen": DateTime::from_millis(least * SECOND), "staff": most as i32,
+            "industry": most.to_string(), "industry_observed_at": stamp,
+            "tags": [(most % 4).to_string()], "tags_observed_at": stamp,
         }
     }
 }
