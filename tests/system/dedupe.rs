@@ -178,18 +178,22 @@ async fn a_rename_keeps_what_workers_have_written_under_the_new_name() {
         let all =
             |name: &str, v| json!({"name": name, "abbs": v, "address": v, "city": v, "code": v});
         let [old_2, new_2] = [old, new].map(|name| format!("{name} 2"));
-        let mut stamped = all(&old_2, "old");
-        stamped["observed_at"] = 1_000_000_000.into();
-        stamped["abbs"].take();
-        let short = json!({"name": old_2, "abbs": "old"});
-        scene.ingest([all(old, "old"), stamped, short]).await;
+        let time = DateTime::from_millis(1_000_000_000_000);
+        let stored = |id: i32, name: &str| {
+            doc! {"_id": id, "name": name, "abbs": ["old"], "source": [], "address": "old", "code": "old", "city": "old"}
+        };
+        let mut stamped = stored(2, &old_2);
+        stamped.insert("address_observed_at", time);
+        scene
+            .companies()
+            .insert_many([stored(1, old), stamped])
+            .await
+            .unwrap();
         scene.set(setting, value);
         let bare = json!({"name": new_2, "address": "new"});
         scene.ingest([all(new, "new"), bare]).await;
-        let oldest = all_ids(&scene).await[..2].to_vec();
 
         apply(&scene).await;
-        let time = DateTime::from_millis(1_000_000_000_000);
         assert_eq!(
             scene.documents().await,
             [
@@ -198,7 +202,7 @@ async fn a_rename_keeps_what_workers_have_written_under_the_new_name() {
                 "address_observed_at": time, "code": "old", "city": "old"},
             ]
         );
-        assert_eq!(all_ids(&scene).await, oldest);
+        assert_eq!(all_ids(&scene).await, [1, 2].map(|id| Some(id.into())));
     }
 }
 
