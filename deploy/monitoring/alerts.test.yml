@@ -96,3 +96,70 @@ tests:
           - {labels: '{alertname="CompanyWorkerRejects"}', value: 1}
           - {labels: '{alertname="CompanyWorkerReconnecting"}', value: 1}
           - {labels: '{alertname="CompanyWorkerSlow"}', value: 1}
+
+  - name: rules that differ for longer than a rollout
+    interval: 1m
+    input_series:
+      - {series: 'company_worker_rules_info{job="rollout",instance="a",fingerprint="1"}', values: 1x15 stale}
+      - {series: 'company_worker_rules_info{job="rollout",instance="b",fingerprint="2"}', values: _x10 1x30}
+      - {series: 'company_worker_rules_info{job="rollout",instance="c",fingerprint="2"}', values: _x12 1x28}
+      - {series: 'company_worker_ready{job="rollout",instance="c"}', values: _x12 1x28}
+      - {series: 'company_worker_rules_info{job="stuck",instance="a",fingerprint="1"}', values: 1x40}
+      - {series: 'company_worker_rules_info{job="stuck",instance="b",fingerprint="2"}', values: _x10 1x30}
+      - {series: 'company_worker_rules_info{job="older",instance="a",fingerprint="1"}', values: 1x40}
+      - {series: 'company_worker_ready{job="older",instance="b"}', values: _x10 1x30}
+    alert_rule_test:
+      - {alertname: CompanyWorkerRulesDiffer, eval_time: 15m, exp_alerts: []}
+      - alertname: CompanyWorkerRulesDiffer
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: stuck}
+            exp_annotations: {summary: "Replicas merge by 2 different sets of rules, and can undo each other's writes."}
+          - exp_labels: {severity: warning, job: older}
+            exp_annotations: {summary: "Replicas merge by 2 different sets of rules, and can undo each other's writes."}
+
+  - name: a field goes blank or invalid, in a steady crawl or in a short one
+    interval: 1m
+    input_series:
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="steady",field="address",outcome="present"}', values: 0+90x120 10800x60}
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="steady",field="address",outcome="absent"}', values: 0+10x120 1300+100x60}
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="steady",field="staff",outcome="present"}', values: 0+100x120 12000x60}
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="steady",field="staff",outcome="invalid"}', values: 0x120 100+100x60}
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="short",field="address",outcome="present"}', values: 0 300x180}
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="short",field="address",outcome="absent"}', values: 0x135 300x45}
+      # These raise nothing: a slight dip, a field that was always rare, a few records, and none.
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="steady",field="city",outcome="present"}', values: 0+100x120 12070+70x60}
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="steady",field="city",outcome="absent"}', values: 0x120 30+30x60}
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="steady",field="fax",outcome="present"}', values: 0+1x120 120x60}
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="steady",field="fax",outcome="absent"}', values: 0+99x180}
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="few",field="address",outcome="present"}', values: 0+90x100 9000x80}
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="few",field="address",outcome="absent"}', values: 0x135 20x45}
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="ended",field="address",outcome="present"}', values: 0+90x100 9000x80}
+      - {series: 'company_worker_field_values_total{job="w",instance="a",input="ended",field="address",outcome="absent"}', values: 0x180}
+    alert_rule_test:
+      - {alertname: CompanyWorkerFieldMissing, eval_time: 2h, exp_alerts: []}
+      - alertname: CompanyWorkerFieldMissing
+        eval_time: 2h30m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: w, input: steady, field: address}
+            exp_annotations: {summary: Far fewer records of the input steady have address than before.}
+          - exp_labels: {severity: warning, job: w, input: steady, field: staff}
+            exp_annotations: {summary: Far fewer records of the input steady have staff than before.}
+          - exp_labels: {severity: warning, job: w, input: short, field: address}
+            exp_annotations: {summary: Far fewer records of the input short have address than before.}
+
+  - name: an input goes quiet, unlike a daily one, an unused one, and one whose replica was replaced
+    interval: 1h
+    input_series:
+      - {series: 'company_worker_input_messages_acked_total{job="w",instance="a",input="stopped"}', values: 0+100x24 2400x48}
+      - {series: 'company_worker_input_messages_acked_total{job="w",instance="a",input="daily"}', values: 0 500x23 1000x24 1500x23}
+      - {series: 'company_worker_input_messages_acked_total{job="w",instance="a",input="unused"}', values: 0x72}
+      - {series: 'company_worker_input_messages_acked_total{job="w",instance="a",input="moved"}', values: 0+100x24 stale}
+      - {series: 'company_worker_input_messages_acked_total{job="w",instance="b",input="moved"}', values: _x24 0+100x48}
+    alert_rule_test:
+      - {alertname: CompanyWorkerInputQuiet, eval_time: 48h30m, exp_alerts: []}
+      - alertname: CompanyWorkerInputQuiet
+        eval_time: 60h
+        exp_alerts:
+          - exp_labels: {severity: warning, job: w, input: stopped}
+            exp_annotations: {summary: The input stopped has gone quiet.}

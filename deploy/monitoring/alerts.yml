@@ -75,3 +75,36 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Messages take over 10 s from delivery to ack.
+      - alert: CompanyWorkerRulesDiffer
+        # A replica of a release that exports no fingerprint counts as one more set of rules.
+        expr: |
+          count by (job) (count by (job, fingerprint) (
+            company_worker_rules_info or on (job, instance) company_worker_ready
+          )) > 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Replicas merge by {{ $value }} different sets of rules, and can undo each other's writes."
+      - alert: CompanyWorkerFieldMissing
+        # The share of records that have the field is under half of last week's. The second
+        # condition passes over small samples: at that share, 50 records would have had the field.
+        expr: |
+          sum by (job, input, field) (increase(company_worker_field_values_total{outcome="present"}[30m]))
+            < 0.5 * (
+              sum by (job, input, field) (increase(company_worker_field_values_total[30m]))
+                * sum by (job, input, field) (increase(company_worker_field_values_total{outcome="present"}[7d] offset 30m))
+                / sum by (job, input, field) (increase(company_worker_field_values_total[7d] offset 30m))
+              >= 50
+            )
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Far fewer records of the input {{ $labels.input }} have {{ $labels.field }} than before."
+      - alert: CompanyWorkerInputQuiet
+        # 26 hours suit a daily crawl. Change both to a little over your crawlers' longest pause.
+        expr: |
+          sum by (job, input) (increase(company_worker_input_messages_acked_total[26h])) == 0
+            and sum by (job, input) (increase(company_worker_input_messages_acked_total[7d] offset 26h)) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The input {{ $labels.input }} has gone quiet."
