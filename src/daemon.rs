@@ -29,17 +29,19 @@ pub async fn run(settings: Settings) -> anyhow::Result<()> {
             Some(()) = async { hangup.as_mut()?.recv().await } => {}
         }
     };
-    info!(version = env!("CARGO_PKG_VERSION"), "starting");
+    let fingerprint = settings.rules.fingerprint();
+    info!(version = env!("CARGO_PKG_VERSION"), fingerprint, "starting");
     let listener = settings.http.bind().await?;
 
     let metrics = Arc::new(Metrics::new(&Reason::ALL.map(Reason::as_str))?);
+    metrics.export_rules(&fingerprint)?;
     let (mut health, mut services) = (Health::default(), Tasks::new());
     let stop = CancellationToken::new();
     let ingest = Ingest {
         settings: settings.worker.clone(),
         inputs: settings.inputs.clone(),
         store: settings.store(),
-        heartbeat: Heartbeat::new(&settings.mongo, settings.fingerprint()),
+        heartbeat: Heartbeat::new(&settings.mongo, fingerprint),
         metrics: metrics.clone(),
     };
     let mut consumers = ingest.start(&mut health, &mut services, &stop);

@@ -3,6 +3,7 @@ use std::process::ExitCode;
 use itertools::Itertools;
 use serde_json::json;
 
+use super::other_rules::InUse;
 use super::output::{Format, printable};
 use super::success_if;
 use crate::finding::{Finding, Status};
@@ -14,14 +15,16 @@ use crate::settings::Settings;
 pub async fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
     let store = settings.store();
     let locks = Locks::new(&settings.mongo);
-    let (broker, database, locks) = tokio::join!(
+    let (broker, database, locks, in_use) = tokio::join!(
         diagnose_inputs(&settings.inputs),
         store.diagnose_fully(),
-        locks.diagnose()
+        locks.diagnose(),
+        InUse::find(settings)
     );
     // Invalid settings would have stopped the command before this point.
     let mut findings = vec![Finding::ok("settings", "valid")];
     findings.push(Finding::ok("rules", describe(&settings.rules)));
+    findings.extend(in_use.compare(&settings.rules));
     findings.extend(broker.into_iter().chain(database).chain(locks));
 
     for finding in &findings {
@@ -75,5 +78,6 @@ fn describe(rules: &Rules) -> String {
     parts.extend(rules.timestamps.then(|| "timestamps".into()));
     let corrections = rules.corrections.count();
     parts.extend((corrections > 0).then(|| format!("corrections: {corrections}")));
+    parts.push(format!("fingerprint {}", rules.fingerprint()));
     parts.join("; ")
 }

@@ -5,7 +5,7 @@ use indicatif::ProgressBar;
 use serde_json::json;
 
 use super::output::{Format, printable};
-use super::{Usage, rewriting};
+use super::{Usage, rewriting, suggest};
 use crate::dedupe::{self, Summary, Tally};
 use crate::file::corrections;
 use crate::record::text::counted;
@@ -20,11 +20,17 @@ pub struct Args {
     /// Move documents with no usable key to the backup
     #[arg(long, requires = "apply")]
     move_keyless: bool,
+    /// Print a corrections file, for review, that renames companies which share a value of this field
+    #[arg(long, value_name = "FIELD", conflicts_with = "apply")]
+    suggest: Option<String>,
     #[command(flatten)]
     format: Format,
 }
 
 pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
+    if let Some(field) = &args.suggest {
+        return suggest::run(field, args.format, settings).await;
+    }
     let store = rewriting::store(settings);
     if !args.apply {
         let report = dedupe::report(&store, &mut ProgressBar::hidden()).await?;

@@ -5,12 +5,14 @@ mod dead;
 mod dedupe;
 mod health;
 mod lock;
+mod other_rules;
 mod output;
 mod publish;
 mod retract;
 mod rewriting;
 mod show;
 mod status;
+mod suggest;
 mod why;
 
 use std::path::PathBuf;
@@ -66,7 +68,9 @@ enum Command {
     #[command(after_help = "Example:\n  company-worker --config settings.toml check")]
     Check(output::Format),
     /// Report what stands between the collection and its unique index, or fix it
-    #[command(after_help = "Examples:\n  company-worker dedupe\n  company-worker dedupe --apply")]
+    #[command(
+        after_help = "Examples:\n  company-worker dedupe\n  company-worker dedupe --apply\n  company-worker dedupe --suggest stock_code > renames.csv"
+    )]
     Dedupe(dedupe::Args),
     /// Take back what one source has said, or report what that would change
     #[command(

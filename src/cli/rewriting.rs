@@ -5,6 +5,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::lock::exclusively;
+use super::other_rules::InUse;
 use super::output;
 use crate::rewrite::{Backup, Progress};
 use crate::settings::Settings;
@@ -42,6 +43,7 @@ pub async fn apply<T>(
     settings: &Settings,
     job: impl AsyncFnOnce(&mut Backup, &mut ProgressBar) -> anyhow::Result<T>,
 ) -> (anyhow::Result<T>, Summary) {
+    InUse::find(settings).await.warn(&settings.rules);
     let collection = &settings.mongo.collection;
     let (mut backup, mut bar) = (Backup::of(collection), ProgressBar::hidden());
     let job = job(&mut backup, &mut bar);

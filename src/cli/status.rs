@@ -7,6 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::time::Instant;
 
+use super::other_rules::InUse;
 use super::output::{self, Format, printable};
 use super::{Usage, success_if};
 use crate::amqp::{self, Connection, Queue};
@@ -53,7 +54,11 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         wait_until_idle(async || of_all(&settings.inputs).await).await?;
     }
     let store = settings.store();
-    let (queues, companies) = tokio::join!(of_all(&settings.inputs), store.count());
+    let (queues, companies, in_use) = tokio::join!(
+        of_all(&settings.inputs),
+        store.count(),
+        InUse::find(settings)
+    );
 
     let (mut row, mut lines, mut errors) = (json!({}), Vec::new(), Vec::new());
     match queues {
@@ -86,6 +91,14 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
     if !lines.is_empty() {
         args.format
             .report(row, lines.iter().map(|line| printable(line)).join("\n"))?;
+    }
+    // The figures need no corrections, so a half-edited file does not fail this command.
+    match (!in_use.is_empty()).then(|| settings.rules_with_corrections()) {
+        Some(Ok(rules)) => in_use.warn(&rules),
+        Some(Err(error)) => output::note(format_args!(
+            "warning: cannot compare these rules with the replicas': {error:#}"
+        )),
+        None => {}
     }
     for error in errors.iter().unique() {
         output::note(format_args!("error: {error}"));

@@ -15,6 +15,7 @@ mod parts;
 mod preview;
 mod report;
 mod sorter;
+pub mod suggest;
 mod survey;
 
 use anyhow::{bail, ensure};

@@ -2,12 +2,14 @@
 //!
 //! The server cannot group by the clean key, and a report must not need to write to it.
 
+use std::cmp::Ordering;
 use std::fs::File;
 use std::io::{BufRead, BufReader, BufWriter, Seek, Write};
 
 use anyhow::Context;
 use itertools::Itertools;
 use mongodb::bson::{self, Bson};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::record::Key;
@@ -15,6 +17,10 @@ use crate::record::Key;
 /// The entries in memory go to a file when they reach either of these.
 const RUN_LENGTH: usize = 50_000;
 const RUN_BYTES: usize = 8 << 20;
+
+pub trait Sortable: Clone + Serialize + DeserializeOwned {
+    fn order(&self, other: &Self) -> Ordering;
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
@@ -28,21 +34,31 @@ pub struct Entry {
     pub is_clean: bool,
 }
 
-impl Entry {
-    fn order(&self, other: &Self) -> std::cmp::Ordering {
+impl Sortable for Entry {
+    /// By key, and oldest first within a key.
+    fn order(&self, other: &Self) -> Ordering {
         (&self.key, self.age).cmp(&(&other.key, other.age))
     }
 }
 
-#[derive(Default)]
-pub struct Sorter {
+pub struct Sorter<T = Entry> {
     runs: Vec<File>,
-    newest: Vec<Entry>,
+    newest: Vec<T>,
     newest_bytes: usize,
 }
 
-impl Sorter {
-    pub fn push(&mut self, entry: Entry) -> anyhow::Result<()> {
+impl<T> Default for Sorter<T> {
+    fn default() -> Self {
+        Self {
+            runs: Vec::new(),
+            newest: Vec::new(),
+            newest_bytes: 0,
+        }
+    }
+}
+
+impl<T: Sortable> Sorter<T> {
+    pub fn push(&mut self, entry: T) -> anyhow::Result<()> {
         if self.newest.len() == RUN_LENGTH || self.newest_bytes >= RUN_BYTES {
             self.spill()
                 .context("cannot write a temporary file; point TMPDIR at a folder with room")?;
@@ -54,7 +70,7 @@ impl Sorter {
 
     fn spill(&mut self) -> anyhow::Result<()> {
         let mut run = BufWriter::new(tempfile::tempfile()?);
-        self.newest.sort_unstable_by(Entry::order);
+        self.newest.sort_unstable_by(T::order);
         for entry in self.newest.drain(..) {
             run.write_all(&bson::serialize_to_vec(&entry)?)?;
         }
@@ -63,11 +79,11 @@ impl Sorter {
         Ok(())
     }
 
-    /// All entries by key, and oldest first within a key. May be called more than once.
-    pub fn sorted(&mut self) -> anyhow::Result<impl Iterator<Item = anyhow::Result<Entry>>> {
-        type Run<'a> = Box<dyn Iterator<Item = anyhow::Result<Entry>> + 'a>;
-        self.newest.sort_unstable_by(Entry::order);
-        let mut runs: Vec<Run> = vec![Box::new(self.newest.iter().cloned().map(Ok))];
+    /// All entries in order. May be called more than once.
+    pub fn sorted(&mut self) -> anyhow::Result<impl Iterator<Item = anyhow::Result<T>>> {
+        type Run<'a, T> = Box<dyn Iterator<Item = anyhow::Result<T>> + 'a>;
+        self.newest.sort_unstable_by(T::order);
+        let mut runs: Vec<Run<T>> = vec![Box::new(self.newest.iter().cloned().map(Ok))];
         for mut file in &self.runs {
             file.rewind()?;
             let mut reader = BufReader::new(file);
@@ -82,7 +98,7 @@ impl Sorter {
     }
 }
 
-fn read(run: &mut impl BufRead) -> anyhow::Result<Option<Entry>> {
+fn read<T: Sortable>(run: &mut impl BufRead) -> anyhow::Result<Option<T>> {
     if run.fill_buf()?.is_empty() {
         return Ok(None);
     }

@@ -5,15 +5,16 @@
 
 use std::time::Duration;
 
-use mongodb::bson::doc;
+use mongodb::bson::{Document, doc};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::{DEADLINE, Locks};
 use crate::mongo::{self, MongoConfig, UNAUTHORIZED, Verb};
 
-/// Several beats fall into the minute for which a replica counts as running.
-pub const BEAT_INTERVAL: Duration = Duration::from_secs(20);
+pub const BEAT_INTERVAL: Duration = Duration::from_secs(10);
+/// A replica that ran a minute ago had its last beat up to an interval before that.
+const RECENT: Duration = BEAT_INTERVAL.saturating_add(Duration::from_mins(1));
 /// Unauthorized, DocumentValidationFailure and CommandNotSupportedOnView
 const NOT_OURS: [i32; 3] = [UNAUTHORIZED, 121, 166];
 
@@ -61,8 +62,8 @@ impl Heartbeat {
         let (mongo, fingerprint) = (&self.locks.mongo, &self.fingerprint);
         let collection = &mongo.config.collection;
         // It has the shape of a free lock, since a document without a name of its own would keep
-        // the unique index from being built. No lock can have a tab in its name.
-        let name = format!("rules\t{collection}\t{fingerprint}");
+        // the unique index from being built.
+        let name = name(collection, fingerprint);
         let fields = doc! {
             "name": {"$literal": &name},
             "locked": false,
@@ -76,5 +77,40 @@ impl Heartbeat {
         let written =
             mongo.bulk_within(DEADLINE, Verb::Update, self.locks.collection_name(), upsert);
         written.await?.without_errors().map(drop)
+    }
+}
+
+/// No lock can have a tab in its name.
+fn name(collection: &str, fingerprint: &str) -> String {
+    format!("rules\t{collection}\t{fingerprint}")
+}
+
+impl Locks {
+    /// The fingerprints of the replicas that have run on the collection in the last minute, each
+    /// with the time since its latest beat.
+    pub async fn recent_fingerprints(&self) -> Result<Vec<(String, Duration)>, mongo::Error> {
+        let collection = &self.mongo.config.collection;
+        let command = doc! {
+            "aggregate": self.collection_name(),
+            "pipeline": [
+                {"$match": {
+                    "_id": {"$gt": name(collection, ""), "$lt": name(collection, "~")},
+                    "seen_at": {"$type": "date"},
+                }},
+                {"$project": {"fingerprint": 1, "age": {"$subtract": ["$$NOW", "$seen_at"]}}},
+                {"$match": {"age": {"$lte": RECENT.as_millis() as i64}}},
+            ],
+            "cursor": {},
+        };
+        let command = self.with_simple_collation(command).await?;
+        let read = |beat: &Document| {
+            let age = beat.get_i64("age").ok()?.try_into().unwrap_or(0);
+            Some((
+                beat.get_str("fingerprint").ok()?.into(),
+                Duration::from_millis(age),
+            ))
+        };
+        let beats = self.mongo.list(command, DEADLINE).await?;
+        Ok(beats.iter().filter_map(read).collect())
     }
 }

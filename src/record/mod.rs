@@ -4,6 +4,7 @@ mod apply;
 mod corrections;
 pub mod document;
 mod field;
+mod fingerprint;
 mod fold;
 mod number;
 pub mod order;

@@ -107,6 +107,7 @@ pub struct Rules {
     pub fold_width: bool,
     pub fallback_encoding: Option<&'static Encoding>,
     pub calendar: Arc<Calendar>,
+    pub thousands_separator: Option<char>,
     /// `record.absent`, cleaned.
     pub absent: Vec<String>,
 }
@@ -152,6 +153,7 @@ impl RecordSettings {
             fold_width: self.fold_width,
             fallback_encoding: self.fallback_encoding.map(encoding).transpose()?,
             calendar: values.calendar,
+            thousands_separator: values.thousands_separator,
             absent: absent.filter(|mark| !mark.is_empty()).collect(),
         };
         let mut fields = rules.stored_fields();

@@ -34,6 +34,12 @@ pub struct Calendar {
 }
 
 impl Calendar {
+    /// The name of its zone, and its formats.
+    pub fn settings(&self) -> (Option<&str>, &[String]) {
+        let Self { zone, formats } = self;
+        (zone.as_ref().and_then(TimeZone::iana_name), formats)
+    }
+
     pub fn new(zone: Option<String>, formats: Vec<String>) -> anyhow::Result<Self> {
         let known = |name: String| {
             TimeZone::get(&name).with_context(|| {

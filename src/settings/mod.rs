@@ -1,6 +1,5 @@
 //! All settings, validated together before any command runs.
 
-mod fingerprint;
 mod layers;
 
 use std::path::{Path, PathBuf};
@@ -70,17 +69,20 @@ impl Settings {
 
     /// Separate from `load`, so that a half-edited corrections file cannot fail `health` or `lock`.
     pub fn load_corrections(&mut self) -> anyhow::Result<()> {
-        if let Some(path) = &self.corrections_file {
-            let read = corrections::read(path, &self.rules);
-            let context = || format!("record.corrections_file {}", path.display());
-            self.rules.corrections = read.with_context(context)?.into();
-        }
+        self.rules = self.rules_with_corrections()?;
         Ok(())
     }
 
-    /// Call it after `load_corrections`.
-    pub fn fingerprint(&self) -> String {
-        fingerprint::of(&self.rules)
+    /// Reads the corrections file, if there is one.
+    pub fn rules_with_corrections(&self) -> anyhow::Result<Rules> {
+        let mut rules = self.rules.clone();
+        if let Some(path) = &self.corrections_file {
+            let context = || format!("record.corrections_file {}", path.display());
+            rules.corrections = corrections::read(path, &rules)
+                .with_context(context)?
+                .into();
+        }
+        Ok(rules)
     }
 
     pub fn store(&self) -> Store {

@@ -163,6 +163,12 @@ impl Metrics {
         })
     }
 
+    pub fn export_rules(&self, fingerprint: &str) -> prometheus::Result<()> {
+        let options = Opts::new("rules_info", "Always 1, with the fingerprint of the rules.");
+        let info = IntGauge::with_opts(options.const_label("fingerprint", fingerprint));
+        register(&self.registry, info).map(|info| info.set(1))
+    }
+
     pub fn of_input(self: &Arc<Self>, name: &str) -> InputMetrics {
         for reason in &self.reasons {
             self.rejected_by_input.with_label_values(&[name, reason]);

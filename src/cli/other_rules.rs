@@ -1,0 +1,48 @@
+//! Warns of replicas whose rules differ from a command's own.
+
+use std::time::Duration;
+
+use itertools::Itertools;
+
+use super::output;
+use crate::finding::Finding;
+use crate::lock::Locks;
+use crate::record::Rules;
+use crate::settings::Settings;
+
+/// The fingerprints that replicas have had in the last minute, and how long ago.
+pub struct InUse(Vec<(String, Duration)>);
+
+impl InUse {
+    /// Finds none if the locks collection cannot be read, which `check` reports by itself.
+    pub async fn find(settings: &Settings) -> Self {
+        let found = Locks::new(&settings.mongo).recent_fingerprints().await;
+        Self(found.unwrap_or_default())
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn compare(&self, rules: &Rules) -> Option<Finding> {
+        let ours = rules.fingerprint();
+        let others = self.0.iter().filter(|(theirs, _)| *theirs != ours);
+        let others = others.map(|(theirs, age)| format!("{theirs}, seen {} s ago", age.as_secs()));
+        let others = Some(others.format("; ").to_string()).filter(|list| !list.is_empty())?;
+        Some(Finding::warn(
+            "other rules",
+            format_args!("a replica has run with other rules ({others}) than these ({ours})"),
+            "unless it has stopped, give every replica and this command the same record.* settings \
+             and corrections",
+        ))
+    }
+
+    pub fn warn(&self, rules: &Rules) {
+        if let Some(Finding { detail, remedy, .. }) = self.compare(rules) {
+            output::note(format_args!(
+                "warning: {detail}; {}",
+                remedy.unwrap_or_default()
+            ));
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! `dedupe --suggest`: prints a corrections file for a person to review.
+
+use std::process::ExitCode;
+
+use anyhow::anyhow;
+use indicatif::ProgressBar;
+use itertools::Itertools;
+use serde_json::json;
+
+use super::Usage;
+use super::output::{self, Format, printable};
+use crate::dedupe::suggest::{MAX_NAMES, Rename, Suggestions, suggest};
+use crate::record::text::{self, counted};
+use crate::record::{FieldPath, NAME};
+use crate::settings::Settings;
+
+pub async fn run(field: &str, format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
+    let rules = &settings.rules;
+    if field == "_id" || rules.key.iter().any(|part| part == field) {
+        Err(Usage(anyhow!(
+            "--suggest needs a field outside the key, such as a stock code"
+        )))?;
+    }
+    let path = FieldPath::new(field).map_err(Usage)?;
+    let bar = &mut ProgressBar::hidden();
+    let found = suggest(&settings.store(), &path, bar).await?;
+    bar.finish_and_clear();
+    let with_rules = || rules.table.iter().map(|field| field.path.as_str());
+    if !found.has_values && !with_rules().contains(&field) {
+        Err(Usage(anyhow!(
+            "no company has a value for {field:?}; the fields with a rule are {}",
+            with_rules().join(", ")
+        )))?;
+    }
+
+    if !format.json {
+        output::line("field,from,to")?;
+    }
+    let mut unprintable = 0;
+    for (from, Rename { to, value }) in &found.renames {
+        // CSV has no escapes, so a terminal would obey such a name.
+        if !format.json && [from, to].iter().any(|name| printable(name) != **name) {
+            unprintable += 1;
+            continue;
+        }
+        let row = json!({"field": NAME, "from": from, "to": to, "value": value});
+        format.report(row, format_args!("{NAME},{},{}", cell(from), cell(to)))?;
+    }
+    explain(&found, field, unprintable);
+    Ok(ExitCode::SUCCESS)
+}
+
+/// A spreadsheet runs a formula and rewrites a number. A zero-width space before either keeps it
+/// text, and is trimmed when the corrections are read.
+fn cell(name: &str) -> String {
+    let start = text::fold_width(name);
+    let is_text = !start.starts_with(['=', '+', '-', '@']) && start.parse::<f64>().is_err();
+    let name = format!("{}{name}", if is_text { "" } else { "\u{200b}" });
+    match name.contains([',', ';', '"']) {
+        true => format!("\"{}\"", name.replace('"', "\"\"")),
+        false => name,
+    }
+}
+
+fn explain(found: &Suggestions, field: &str, unprintable: u64) {
+    let (crowded, samples) = &found.crowded;
+    if *crowded > 0 {
+        let mut samples = samples
+            .iter()
+            .map(|v| format!("{:?}", text::excerpt(v, 60)));
+        output::note(format_args!(
+            "left out {} that more than {MAX_NAMES} names share, such as {}",
+            counted(*crowded, "value"),
+            samples.join(", ")
+        ));
+    }
+    const AGAIN: &str = "run this again once these are in the corrections";
+    for (count, why) in [
+        (
+            found.conflicts,
+            format!("of names that already have another; {AGAIN}"),
+        ),
+        (
+            found.overflow,
+            format!("beyond the most that one run prints; {AGAIN}"),
+        ),
+        (
+            unprintable,
+            "of names with control characters; see them with --json".into(),
+        ),
+    ] {
+        if count > 0 {
+            output::note(format_args!("left out {} {why}", counted(count, "rename")));
+        }
+    }
+    match found.renames.len() as u64 - unprintable {
+        0 => output::note("no renames to suggest"),
+        count => output::note(format_args!(
+            "{} suggested. Review each: a shared {field} can also be a site's mistake, and the \
+             rename would then merge two different companies.",
+            counted(count, "rename")
+        )),
+    }
+}
