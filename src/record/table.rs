@@ -154,7 +154,7 @@ fn field(name: &str, row: &RuleSetting, values: &ValueSettings) -> anyhow::Resul
             Some("ignore") => true,
             Some(other) => bail!("empty can only be \"ignore\", not {other:?}"),
         },
-        pattern: (row.pattern.as_deref().map(Regex::new).transpose()).context("pattern")?,
+        pattern: row.pattern.as_deref().map(pattern).transpose()?,
         skips_invalid: (row.on_invalid.as_deref())
             .map_or(Ok(values.skips_invalid), skips_invalid)?,
         prefer: prefer.filter(|source| !source.is_empty()).collect(),
@@ -178,6 +178,15 @@ fn field(name: &str, row: &RuleSetting, values: &ValueSettings) -> anyhow::Resul
         "a field can be at most {MAX_PATH_NAMES} levels deep"
     );
     Ok(field)
+}
+
+/// Only the last line of the library's error is kept, since the others draw the pattern.
+fn pattern(text: &str) -> anyhow::Result<Regex> {
+    Regex::new(text).or_else(|error| {
+        let error = error.to_string();
+        let why = error.lines().last().unwrap_or_default();
+        bail!("pattern {text}: {}", why.trim_start_matches("error: "))
+    })
 }
 
 /// No stored field may be another, or lie inside another. Each comes with what it is.
