@@ -56,7 +56,7 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
     })
     .await;
     let mut lines = match outcome.is_ok() || summary.companies > 0 {
-        true => describe(&summary, &retraction, "were"),
+        true => describe(&summary, &retraction, "was"),
         false => Vec::new(),
     };
     lines.append(&mut written.lines);
@@ -68,7 +68,7 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
     outcome?;
     ensure!(
         summary.given_up == 0,
-        "{} changed during every try, and are as they were; run this again",
+        "gave up on {}, which other writers changed during every try; run this again",
         companies(summary.given_up)
     );
     Ok(ExitCode::SUCCESS)
@@ -125,20 +125,18 @@ fn describe(summary: &Summary, retraction: &Retraction, verb: &str) -> Vec<Strin
     let source = &retraction.source.name;
     let mut lines = vec![match summary.companies {
         0 => format!("Nothing to take back: nothing that {source} has said matches."),
-        count => format!("{source} is taken back from {}", companies(count)),
+        count => format!("{source} {verb} taken back from {}", companies(count)),
     }];
     for (name, field) in &summary.fields {
         let (replaced, removed) = (counted(field.replaced, "value"), field.removed);
-        lines.push(format!(
-            "{name}: {replaced} {verb} replaced, and {removed} removed"
-        ));
+        lines.push(format!("{name}: {replaced} replaced, {removed} removed"));
         lines.extend(field.samples.iter().map(|change| format!("    {change}")));
     }
     let removed = &summary.companies_removed;
     if removed.count > 0 {
         let count = companies(removed.count);
         lines.push(format!(
-            "{count} that no other source has named {verb} moved to the backup"
+            "{count} moved to the backup, for lack of any other source"
         ));
         let key = |key: &Vec<_>| format!("    {}", key.iter().map(shown).join(", "));
         lines.extend(removed.samples.iter().map(key));

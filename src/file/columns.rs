@@ -3,6 +3,7 @@
 use itertools::Itertools;
 
 use crate::input::{Json, Mapping};
+use crate::record::sources::BY_SOURCE;
 use crate::record::{ABBS, NAME, OBSERVED_AT, Rules, ValueType};
 
 /// Where one field is: a column of a table, or a path in a JSON object.
@@ -95,5 +96,8 @@ pub fn columns(rules: &Rules, mapping: &Mapping, required: &[&str]) -> Vec<Colum
         Role::Text,
         time(),
     ));
+    // It is read only so that a row that has it is refused.
+    let name = BY_SOURCE.as_str();
+    columns.extend((rules.sources.is_on()).then(|| column(name, &[name.into()], Role::Text, None)));
     columns
 }

@@ -54,10 +54,10 @@ async fn a_bad_crawl_is_reported_taken_back_and_can_be_restored_or_sent_again() 
 
     let report = scene.run(&["retract", JOBS]).await.exits(0).stdout;
     let lines = [
-        "from 4 companies",
-        "city: 1 value would be replaced, and 2 removed",
+        "would be taken back from 4 companies",
+        "city: 1 value replaced, 2 removed",
         r#""both"  city: "\u001b[2Jbad" -> "good""#,
-        "1 company that no other source has named would be moved to the backup\n    \"invented\"",
+        "1 company moved to the backup, for lack of any other source\n    \"invented\"",
     ];
     assert_mentions(&report, &lines);
     assert!(!report.contains('\u{1b}'));

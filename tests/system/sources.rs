@@ -229,12 +229,14 @@ async fn a_record_speaks_for_its_source_after_renames_and_before_removals_also_t
         assert_eq!(document.get_array("source").unwrap(), &[]);
     }
 
-    let file = scene.file(
-        "export.jsonl",
+    for export in [
         r#"{"name": "c", "by_source": {"other": {}}}"#,
-    );
-    let refusal = scene.run(&["publish", &file]).await.exits(1).stderr;
-    assert_mentions(&refusal, &["line 1", "by_source", "mongorestore"]);
+        "name,by_source\nc,{}",
+    ] {
+        let file = scene.file("export", export);
+        let refusal = scene.run(&["publish", &file]).await.exits(1).stderr;
+        assert_mentions(&refusal, &["line ", "by_source", "mongorestore"]);
+    }
 }
 
 #[tokio::test]
@@ -492,4 +494,22 @@ async fn under_random_rules_order_does_not_matter_and_a_retraction_equals_never_
         one_by_one(&never, steps.iter().map(|step| json!(step))).await;
         assert_same(&scene, &never).await;
     }
+}
+
+/// `dedupe` derives `prefer` and `current` in memory, and a repeat is skipped by the merge in memory.
+#[tokio::test]
+async fn under_random_rules_the_server_agrees_with_memory_on_unstamped_records() {
+    let random = &mut Rng::with_seed(7);
+    let mut table = random_table(random, true);
+    table.push(("k", json!({"rule": "first", "prefer": "c,58"})));
+    let steps = random_steps(random, &table, 0.0);
+    let scene = with_table(&table, &LISTED).await;
+    one_by_one(&scene, steps.iter().map(|step| json!(step))).await;
+    assert_mentions(&scene.run(&["dedupe"]).await.stdout, &["Nothing to fix"]);
+    start_profiling(&scene).await;
+    one_by_one(&scene, [json!(steps[5])]).await;
+    assert_eq!(
+        statements(&scene, true).await + statements(&scene, false).await,
+        0
+    );
 }
