@@ -120,7 +120,7 @@ async fn deletes_when_full(scene: &Scene) -> bool {
 
 #[tokio::test]
 async fn a_length_limit_draws_a_warning_exactly_if_the_broker_deletes_for_it() {
-    let rabbit = Rabbit::started(&[]).await;
+    let rabbit = Rabbit::started(&["collect_statistics_interval = 500"]).await;
     let management = rabbit.enable_management().await;
     for (name, definition) in [
         ("plain", json!({"max-length": 2})),
@@ -141,6 +141,7 @@ async fn a_length_limit_draws_a_warning_exactly_if_the_broker_deletes_for_it() {
         let name = scene.name.clone();
         (scene.with("amqp.queue", &name)).with("amqp.management_url", &management)
     };
+    let mut cases = Vec::new();
     for (queue_type, (policy, overflow)) in itertools::iproduct!(
         ["classic", "quorum"],
         [
@@ -156,16 +157,29 @@ async fn a_length_limit_draws_a_warning_exactly_if_the_broker_deletes_for_it() {
         let mut arguments = vec![("x-queue-type", text(queue_type))];
         arguments.extend(overflow.map(|overflow| ("x-overflow", text(overflow))));
         scene.declare(&scene.name, &arguments).await;
+        cases.push((scene, format!("{queue_type} {policy} {overflow:?}")));
+    }
+    for (scene, case) in cases {
+        // RabbitMQ 3.10 shows a queue's policy only with its first counts.
+        until("the API has counts", async || {
+            let status = scene.run(&["status", "--json"]).await.exits(0);
+            status.rows()[0]["unacked"] == 0
+        })
+        .await;
         let warnings = findings(&scene, "queue limits").await;
         assert_eq!(
             warnings.contains("max-length in its policy"),
             deletes_when_full(&scene).await,
-            "{queue_type} {policy} {overflow:?}"
+            "{case}"
         );
     }
 
-    // The worker has only just declared the dead queue.
     let scene = scene_with("ttl").await;
+    scene.worker().await.stop().await;
+    until("the policy shows", async || {
+        findings(&scene, "queue limits").await.contains(".dead")
+    })
+    .await;
     assert_mentions(
         &scene.worker().await.log(),
         &[
@@ -173,7 +187,6 @@ async fn a_length_limit_draws_a_warning_exactly_if_the_broker_deletes_for_it() {
             "because of expires in its policy",
         ],
     );
-    scene.run(&["status"]).await.exits(0);
 }
 
 #[tokio::test]
