@@ -1,10 +1,11 @@
 //! Takes back what one source has said, from the whole collection.
 
+use std::collections::HashMap;
 use std::pin::pin;
 
 use futures_util::TryStreamExt;
 use indexmap::IndexMap;
-use mongodb::bson::{Bson, Document, RawDocument, RawDocumentBuf};
+use mongodb::bson::{Bson, Document, RawArrayBuf, RawDocument, RawDocumentBuf};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -102,6 +103,9 @@ async fn batch(
 ) -> anyhow::Result<()> {
     // Only the first try is counted, so that no company is counted twice.
     let mut uncounted = Some(&mut *summary);
+    // For each `_id`, what the source had said in the company's latest copy. While that stays the
+    // same, a further try needs no copy, and so is quick enough to get between two other writes.
+    let mut copied = HashMap::new();
     let mut plan = async |ids: &[Bson]| {
         let (mut steps, mut summary) = (Vec::new(), uncounted.take());
         let mut companies = pin!(scan::whole(store, scan::with_ids(ids)).await?);
@@ -113,7 +117,12 @@ async fn batch(
             if let Some(summary) = &mut summary {
                 summary.add(&before, &after, is_removed, &store.rules);
             }
-            steps.push((scan::id_of(&before)?, step(before, after, is_removed)));
+            let id = RawArrayBuf::from_iter(document::get(&before, "_id"));
+            let said = retraction.source.said(&before).map(RawDocument::as_bytes);
+            let earlier = copied.insert(id.as_bytes().to_vec(), said.map(<[u8]>::to_vec));
+            let is_backed_up = !is_removed && earlier.flatten().as_deref() == said;
+            let id = scan::id_of(&before)?;
+            steps.push((id, step(before, after, is_removed, is_backed_up)));
         }
         Ok(steps)
     };
@@ -126,7 +135,12 @@ async fn batch(
     Ok(())
 }
 
-fn step(before: RawDocumentBuf, after: RawDocumentBuf, is_removed: bool) -> Step {
+fn step(
+    before: RawDocumentBuf,
+    after: RawDocumentBuf,
+    is_removed: bool,
+    is_backed_up: bool,
+) -> Step {
     let (replacement, removals) = match is_removed {
         true => (None, vec![before]),
         false => (Some((before, after)), Vec::new()),
@@ -135,6 +149,7 @@ fn step(before: RawDocumentBuf, after: RawDocumentBuf, is_removed: bool) -> Step
         replacement,
         removals,
         is_last: true,
+        is_backed_up,
     }
 }
 

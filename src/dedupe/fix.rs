@@ -45,6 +45,7 @@ fn step(
             replacement: None,
             removals: group,
             is_last: true,
+            is_backed_up: false,
         });
     }
     let mut merged = merge(&group, &part.key, part.is_last, rules)?;
@@ -68,6 +69,7 @@ fn step(
         replacement: differs.then_some((survivor, merged)),
         removals: group,
         is_last: !is_key_taken,
+        is_backed_up: false,
     })
 }
 

@@ -1,7 +1,7 @@
 //! Changes stored documents while others go on writing, for `dedupe` and `retract`.
 //!
 //! The caller computes each new document in memory. The old one is backed up, and then replaced or
-//! removed only while it still equals that copy. So a run needs no transaction, and can be killed at
+//! removed only while it is still as it was read. So a run needs no transaction, and can be killed at
 //! any point and run again. Two runs are not kept apart: the caller takes a lock for that.
 
 mod backup;
@@ -16,8 +16,9 @@ pub use step::Step;
 
 use crate::store::Store;
 
-/// Each try copies a document once more, into another backup collection.
-const MAX_TRIES: usize = 50;
+const MAX_TRIES: usize = 500;
+/// Of the tries that copy a document once more, each of which needs another backup collection.
+const MAX_COPIES: usize = 50;
 /// After a try that another writer has spoiled, so many smaller ones follow. They take less time
 /// from their read to their write, and so are spoiled less often.
 const SPLIT: usize = 4;
@@ -34,14 +35,16 @@ pub async fn batch<C: Clone>(
 ) -> anyhow::Result<u64> {
     let collation = store.default_collation().await?;
     let mut copies = backup::Copies::default();
-    let (mut waiting, mut given_up) = (vec![(companies, 0)], 0);
-    while let Some((companies, tries)) = waiting.pop() {
+    let (mut waiting, mut given_up) = (vec![(companies, 0, 0)], 0);
+    while let Some((companies, tries, copied)) = waiting.pop() {
         let (mut open, steps): (Vec<_>, Vec<_>) = plan(&companies).await?.into_iter().unzip();
-        if tries == MAX_TRIES {
+        let to_copy = steps.iter().filter(|step| !step.is_backed_up);
+        let copied = copied + usize::from(to_copy.clone().next().is_some());
+        if tries == MAX_TRIES || copied > MAX_COPIES {
             given_up += open.len() as u64;
             continue;
         }
-        let originals = steps.iter().flat_map(Step::originals);
+        let originals = to_copy.flat_map(Step::originals);
         backup.copy(store, originals, &mut copies).await?;
         let mut size = open.len().div_ceil(SPLIT);
         if step::take(&steps, store, collation, backup).await? {
@@ -50,7 +53,7 @@ pub async fn batch<C: Clone>(
             size = open.len();
         }
         let smaller = open.chunks(size.max(1));
-        waiting.extend(smaller.map(|some| (some.to_vec(), tries + 1)));
+        waiting.extend(smaller.map(|some| (some.to_vec(), tries + 1, copied)));
     }
     Ok(given_up)
 }

@@ -17,6 +17,8 @@ pub struct Step {
     pub removals: Vec<RawDocumentBuf>,
     /// Whether the company is done once this step is.
     pub is_last: bool,
+    /// Whether the copy from an earlier try already holds all that this step takes away.
+    pub is_backed_up: bool,
 }
 
 impl Step {

@@ -184,6 +184,35 @@ async fn what_another_source_says_at_any_write_is_kept_also_after_a_kill() {
 }
 
 #[tokio::test]
+async fn a_company_is_copied_again_only_if_the_source_itself_has_said_more() {
+    for (source, copies) in [(REGISTRY, &["bad"][..]), (JOBS, &["bad", "later"])] {
+        let mut scene = configured(Scene::new().await, SETTINGS);
+        let worker = scene.worker().await;
+        let first = [said("a", "manual", 1, "good"), said("a", JOBS, 2, "bad")];
+        scene.publish([json!(first)]).await;
+        worker.acks(1).await;
+
+        let network = scene.proxy_mongo().await;
+        network.hold(REPLACE);
+        let running = scene.spawn(&["retract", JOBS, "--apply"]);
+        network.is_holding().await;
+        scene.publish([said("a", source, 3, "later")]).await;
+        worker.acks(2).await;
+        network.heal();
+        running.output().await.exits(0);
+
+        let city = |company: &Document| company.get_str("city").unwrap().to_owned();
+        let left = if source == JOBS { "good" } else { "later" };
+        assert_eq!(city(&scene.documents().await[0]), left);
+        let mut copied = Vec::new();
+        for backup in backups(&scene).await.iter().sorted() {
+            copied.extend(all(&scene, backup).await.iter().map(city));
+        }
+        assert_eq!(copied, copies);
+    }
+}
+
+#[tokio::test]
 async fn a_retraction_between_a_workers_read_and_its_write_takes_no_other_sources_entry() {
     let mut scene = configured(Scene::new().await, SETTINGS);
     let tagged =
