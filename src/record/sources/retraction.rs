@@ -80,6 +80,11 @@ impl Retraction<'_> {
                 .or_else(|| stored::combine(&others, row, rules).map(|best| best.value))
                 .or_else(|| stored::unconvertible(&others, row, rules).map(RawBson::from))
         };
+        // An earlier retraction may have brought their value back, converted or corrected.
+        let is_theirs_as_read = |ours| match stored::read(said, row, rules) {
+            stored::Reading::Value { value, .. } => Ordered((&value).into()) == Ordered(ours),
+            _ => false,
+        };
         let replacement = match (field.value(before), field.value(said)) {
             (Some(list @ RawBsonRef::Array(_)), Some(theirs)) if field.rule.takes_list() => {
                 let next_best = next_best();
@@ -89,6 +94,7 @@ impl Retraction<'_> {
                 Some((!left.is_empty() || next_best.is_some()).then(|| left.into()))
             }
             (Some(ours), Some(theirs)) if Ordered(ours) == Ordered(theirs) => Some(next_best()),
+            (Some(ours), _) if is_theirs_as_read(ours) => Some(next_best()),
             _ => None,
         };
         let their_stamp = stored::stamp(said, field);

@@ -6,6 +6,7 @@ use mongodb::bson::{Bson, DateTime, Document, RawArrayBuf, RawDocumentBuf, rawdo
 use serde_json::{Value, json};
 
 use super::Retraction;
+use crate::record::order::Ordered;
 use crate::record::tests::rules;
 use crate::record::{Record, Rules, fold, rule};
 
@@ -212,4 +213,23 @@ fn where_arrival_would_decide_a_stamp_wins_and_then_trust() {
         "x": "other", "x_observed_at": time, "y": "c", "z": "c", "edited": "by hand", "source": ["unlisted"],
     };
     assert_eq!(left, expected);
+}
+
+#[test]
+fn a_value_that_came_back_converted_can_be_taken_back_too() {
+    let merge = json!({"x": {"rule": "min", "type": "number"}});
+    let rules = &rules(json!({"merge": merge, "sources": LISTED}));
+    let without = |name, stored: &RawDocumentBuf| {
+        let retraction = Retraction {
+            rules,
+            source: rules.sources.named(name).unwrap(),
+            rows: Vec::from_iter(rules.table.iter().position(|f| f.path.as_str() == "x")),
+            since: None,
+        };
+        retraction.apply(stored).unwrap()
+    };
+    let stored = rawdoc! {"x": 1, "by_source": {"other": {"x": "2"}, "b": {"x": 1}}};
+    let stored = without("b", &stored);
+    assert!(stored.get("x").unwrap().map(Ordered) == Some(Ordered(2.into())));
+    assert_eq!(without("other", &stored).get("x").unwrap(), None);
 }
