@@ -9,7 +9,7 @@ mod publisher;
 
 pub use connection::Connection;
 pub use connection::settings::{AmqpSettings, Broker};
-pub use connection::topology::Queue;
+pub use connection::topology::{Queue, QueueState};
 pub use consuming::message::{Content, Message};
 pub use consuming::origin::Trace;
 pub use consuming::spool::Spool;

@@ -1,206 +1,165 @@
-//! Decodes messages and hands their records to the scheduler, within one budget of memory.
+//! Decodes messages and hands their records to the scheduler, a slice at a time as memory allows.
 
-use std::collections::VecDeque;
-use std::hash::{BuildHasher, RandomState};
-use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
 
-use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
-use tokio::task::spawn_blocking;
-use tokio::time::timeout;
+use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, mpsc, oneshot};
+use tokio::task::{spawn_blocking, yield_now};
 
-use super::Pipeline;
+use super::budget::{Budget, Credit};
 use super::message_log::DroppedFields;
-use super::scheduler::{Scheduler, Verdict};
-use crate::amqp::Message;
-use crate::input::{self, Decoded, Envelope};
-use crate::record::{Record, Rejection};
-
-/// For the records in the scheduler. Decoding can multiply a message's size, and the prefetch
-/// alone would not bound that.
-const MAX_WEIGHT: usize = 16 << 20;
-/// A message up to this weight bypasses the budget, so that held records cannot block it.
-const LIGHT: usize = 8 << 10;
-/// A longer or a compressed body is decoded on another thread, to keep probes and heartbeats going.
-const MAX_INLINE_BYTES: usize = 8 << 10;
-/// When a message has waited so long for its share, light ones with other keys may pass it.
-const PASS_AFTER: Duration = Duration::from_secs(1);
+use super::scheduler::{Reply, Scheduler, Submission};
+use crate::amqp::{Content, Message};
+use crate::input::{Decoded, Decoder, Envelope, Json};
+use crate::record::{Reason, Rejection};
+use crate::telemetry::Metrics;
 
 pub struct Admission {
+    budget: Budget,
     scheduler: Scheduler,
-    budget: Arc<Semaphore>,
-    /// Only one large message at a time is decoded, or waits decoded for its share.
-    turn: Arc<Mutex<()>>,
+    metrics: Arc<Metrics>,
+    /// What is left of the records' share.
+    room: Arc<Semaphore>,
+    /// Held from reading a large message until its last slice is submitted.
+    large_turn: Arc<Mutex<()>>,
     dropped: Arc<DroppedFields>,
 }
 
-struct Candidate {
-    decoded: Result<Decoded, Rejection>,
-    weight: usize,
-    _turn: Option<OwnedMutexGuard<()>>,
+/// A message all of whose records are valid.
+struct Valid {
+    content: Arc<Content>,
+    body: Json,
+    decoded: Decoded,
 }
 
-impl Candidate {
-    fn records(&self) -> &[Record] {
-        self.decoded
-            .as_ref()
-            .map_or(&[], |decoded| &decoded.records)
-    }
+fn with_envelope<T>(content: &Content, read: impl FnOnce(Envelope) -> T) -> T {
+    read(Envelope {
+        labels: content.labels(),
+        is_canonical: content.is_canonical(),
+        metadata: &|name| content.metadata(name),
+    })
 }
 
-/// The keys of the messages that others are passing, as a Bloom filter of fixed size. A key that
-/// is in it by mistake only waits its turn.
-#[derive(Default)]
-struct ParkedKeys {
-    slots: Vec<bool>,
-    hasher: RandomState,
-}
-
-impl ParkedKeys {
-    const SLOTS: usize = 1 << 20;
-
-    fn slot(&self, record: &Record) -> usize {
-        self.hasher.hash_one(&record.key) as usize % Self::SLOTS
-    }
-
-    fn add(&mut self, candidate: Candidate) {
-        self.slots.resize(Self::SLOTS, false);
-        for record in candidate.records() {
-            let slot = self.slot(record);
-            self.slots[slot] = true;
-        }
-    }
-
-    fn has_any_of(&self, candidate: &Candidate) -> bool {
-        let has = |record| self.slots.get(self.slot(record)) == Some(&true);
-        candidate.records().iter().any(has)
-    }
+/// Inflates to at most `max_bytes`, and keeps only the first records, up to `max_weight`.
+fn validate(
+    content: Arc<Content>,
+    decoder: &Decoder,
+    (max_bytes, max_weight): (usize, usize),
+    dropped: &DroppedFields,
+) -> Result<Valid, Rejection> {
+    let body = decoder.parse(&content.body, content.labels(), max_bytes)?;
+    let read =
+        |envelope: Envelope| decoder.validate(&body, envelope, max_weight, |n| dropped.log_once(n));
+    Ok(Valid {
+        decoded: with_envelope(&content, read)?,
+        content,
+        body,
+    })
 }
 
 impl Admission {
-    pub fn new(scheduler: Scheduler) -> Self {
+    pub fn new(budget: Budget, scheduler: Scheduler, metrics: Arc<Metrics>) -> Self {
         Self {
+            budget,
             scheduler,
-            budget: Arc::new(Semaphore::new(MAX_WEIGHT)),
-            turn: Arc::default(),
+            metrics,
+            room: Arc::new(Semaphore::new(budget.records)),
+            large_turn: Arc::default(),
             dropped: Arc::default(),
         }
     }
 
-    /// Submits all that is received, with the records of each key in the order of their messages.
-    pub async fn run<T: AsRef<Message>>(
+    /// Waits in line as a large message would, and takes nothing.
+    pub async fn until_there_is_room(&self) {
+        drop(self.large_turn.lock().await);
+        drop(self.room.acquire_many(self.budget.slice as u32).await);
+    }
+
+    /// Submits one message, and waits until each of its records is stored or refused.
+    pub async fn write_alone(&self, input: usize, decoder: &Arc<Decoder>, message: Message) {
+        let ((reply, verdict), (only, received)) = (oneshot::channel(), mpsc::unbounded_channel());
+        let _ = only.send((message, reply));
+        drop(only);
+        let _ = tokio::join!(self.run(input, decoder, received), verdict);
+    }
+
+    /// Submits the records of one consumer task's messages, in order. No record of a message is
+    /// submitted unless all are valid.
+    pub async fn run(
         &self,
-        pipeline: &Pipeline,
-        mut received: mpsc::UnboundedReceiver<T>,
-        admitted: impl Fn(T, Verdict),
+        input: usize,
+        decoder: &Arc<Decoder>,
+        mut received: mpsc::UnboundedReceiver<(Message, Reply)>,
     ) -> anyhow::Result<()> {
-        let (mut parked, mut parked_keys) = (VecDeque::new(), ParkedKeys::default());
-        let submit = |ticket: T, candidate, share| {
-            let verdict = self.submit(pipeline, ticket.as_ref(), candidate, share);
-            admitted(ticket, verdict);
-        };
-        loop {
-            let is_repeat = !parked.is_empty();
-            if parked.is_empty() {
-                parked_keys.slots = Vec::new();
-                parked.extend(received.recv().await);
-            }
-            let Some(ticket) = parked.pop_front() else {
-                return Ok(());
-            };
-            let candidate = self.decode(pipeline, ticket.as_ref(), is_repeat).await?;
-            if candidate.weight <= LIGHT {
-                submit(ticket, candidate, None);
-                continue;
-            }
-            let permits = candidate.weight.min(MAX_WEIGHT) as u32;
-            let mut share = pin!(self.budget.clone().acquire_many_owned(permits));
-            if let Ok(share) = timeout(PASS_AFTER, &mut share).await {
-                submit(ticket, candidate, Some(share?));
-                continue;
-            }
-            // The budget may be held by records that wait for the evidence of later messages.
-            parked_keys.add(candidate);
-            let share = loop {
-                let later = tokio::select! {
-                    biased;
-                    share = &mut share => break share?,
-                    Some(later) = received.recv() => later,
-                };
-                let candidate = self.decode(pipeline, later.as_ref(), false).await?;
-                if candidate.weight <= LIGHT && !parked_keys.has_any_of(&candidate) {
-                    submit(later, candidate, None);
-                } else {
-                    parked_keys.add(candidate);
-                    parked.push_back(later);
+        let mut credit = Credit::new(&self.budget, &self.room);
+        while let Some((message, reply)) = received.recv().await {
+            match self.decode(decoder, &message, &mut credit).await? {
+                (Err(rejection), _) => _ = reply.send(Err(rejection)),
+                (Ok(valid), _turn) => {
+                    let count = valid.decoded.count;
+                    let submission = Submission::new(input, count, message.redelivered, reply);
+                    self.submit(decoder, valid, submission, &mut credit).await?;
                 }
-            };
-            let candidate = self.decode(pipeline, ticket.as_ref(), true).await?;
-            submit(ticket, candidate, Some(share));
+            }
+            if received.is_empty() {
+                credit.give_back();
+            }
         }
+        Ok(())
     }
 
     async fn decode(
         &self,
-        pipeline: &Pipeline,
+        decoder: &Arc<Decoder>,
         message: &Message,
-        is_repeat: bool,
-    ) -> anyhow::Result<Candidate> {
-        let decoded;
-        let mut turn = None;
-        if let Err(rejection) = pipeline.decoder.validate_length(message.body_length) {
-            decoded = Err(rejection);
-        } else {
-            let content = message.load().await?;
-            let is_cheap =
-                content.body.len() <= MAX_INLINE_BYTES && !input::is_compressed(&content.body);
-            let (decoder, dropped) = (pipeline.decoder.clone(), self.dropped.clone());
-            let decode = move || {
-                let envelope = Envelope {
-                    labels: content.labels(),
-                    is_canonical: content.is_canonical(),
-                    metadata: &|name| content.metadata(name),
-                    is_repeat,
-                };
-                decoder.decode(&content.body, envelope, |name| dropped.log_once(name))
-            };
-            if is_cheap {
-                decoded = decode();
-            } else {
-                let ours = self.turn.clone().lock_owned().await;
-                (decoded, turn) = spawn_blocking(move || (decode(), Some(ours))).await?;
+        credit: &mut Credit<'_>,
+    ) -> anyhow::Result<(Result<Valid, Rejection>, Option<OwnedMutexGuard<()>>)> {
+        if let Err(rejection) = decoder.validate_length(message.body_length) {
+            return Ok((Err(rejection), None));
+        }
+        if message.size <= self.budget.small_body {
+            let limits = (self.budget.small_body, self.budget.slice);
+            match validate(message.load().await?, decoder, limits, &self.dropped) {
+                // It may only have inflated to more than a small body.
+                Err(rejection) if rejection.reason == Reason::TooLarge => {}
+                result => return Ok((result, None)),
             }
         }
-        let records = decoded.iter().flat_map(|decoded| &decoded.records);
-        Ok(Candidate {
-            weight: records.map(Record::weight).sum(),
-            decoded,
-            _turn: turn,
-        })
+        credit.give_back();
+        let turn = self.large_turn.clone().lock_owned().await;
+        let (content, decoder) = (message.load().await?, decoder.clone());
+        let (limits, dropped) = ((usize::MAX, self.budget.records / 2), self.dropped.clone());
+        // On another thread, to keep probes and heartbeats going. The turn goes along, since that
+        // thread goes on if this task is dropped.
+        let work = move || (validate(content, &decoder, limits, &dropped), Some(turn));
+        Ok(spawn_blocking(work).await?)
     }
 
-    fn submit(
+    async fn submit(
         &self,
-        pipeline: &Pipeline,
-        message: &Message,
-        candidate: Candidate,
-        share: Option<OwnedSemaphorePermit>,
-    ) -> Verdict {
-        match candidate.decoded {
-            Ok(decoded) => {
-                pipeline
-                    .totals()
-                    .dropped_fields
-                    .inc_by(decoded.dropped_fields);
-                pipeline.totals().blocked.inc_by(decoded.blocked);
-                (self.scheduler).submit(pipeline.place, decoded.records, message.redelivered, share)
+        decoder: &Decoder,
+        valid: Valid,
+        mut submission: Submission,
+        credit: &mut Credit<'_>,
+    ) -> anyhow::Result<()> {
+        let (decoded, body) = (valid.decoded, &valid.body);
+        self.metrics.dropped_fields.inc_by(decoded.dropped_fields);
+        self.metrics.blocked.inc_by(decoded.blocked);
+        let read_again =
+            |start| with_envelope(&valid.content, |e| decoder.records_from(start, body, e));
+        let rest = decoded.rest.map(read_again).into_iter().flatten();
+        let mut records = decoded.records.into_iter().chain(rest).peekable();
+        while records.peek().is_some() {
+            let (mut slice, mut weight) = (Vec::with_capacity(1), 0);
+            while let Some(record) = records.next_if(|_| weight < self.budget.slice) {
+                weight += record.weight();
+                slice.push(record);
             }
-            Err(rejection) => {
-                let (reply, verdict) = oneshot::channel();
-                let _ = reply.send(Err(rejection));
-                verdict
+            let memory = credit.spend(weight).await?;
+            self.scheduler.submit_jobs(submission.jobs(slice, memory));
+            if weight >= self.budget.slice {
+                yield_now().await;
             }
         }
+        Ok(())
     }
 }

@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::Context;
 use tracing::{info, warn};
 
-use super::Pipeline;
-use super::hold_off::HoldOff;
+use super::Intake;
+use super::hold_off::{HoldOff, Terms};
 use super::session::Session;
 use crate::amqp::{self, Connection, Queue, Subscription};
 use crate::backoff::Backoff;
@@ -20,7 +20,7 @@ const STABLE: Duration = Duration::from_secs(5);
 const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 struct Consumer<'a> {
-    pipeline: &'a Pipeline,
+    intake: &'a Intake,
     bound: Condition,
     hold_off: HoldOff,
     /// Each input's warnings are logged once, by its first task.
@@ -28,42 +28,47 @@ struct Consumer<'a> {
 }
 
 pub async fn run(
-    pipeline: Arc<Pipeline>,
+    intake: Arc<Intake>,
     task: usize,
     subscribed: Condition,
     bound: Condition,
 ) -> anyhow::Result<()> {
     let mut consumer = Consumer {
-        pipeline: &pipeline,
+        intake: &intake,
         bound,
         hold_off: HoldOff::default(),
         has_warned: task > 0,
     };
-    let (stop, input) = (&pipeline.shared.stop, pipeline.input().name.as_str());
+    let (stop, input) = (&intake.shared.stop, intake.input().name.as_str());
     let (mut backoff, mut starting) = (Backoff::new(), true);
+    let mut was_lost = false;
     while let Some(outcome) = stop.run_until_cancelled(consumer.subscribe()).await {
         match outcome {
-            Ok((subscription, already_rejected)) => {
-                let queue = pipeline.broker().queue_name(Queue::Work).as_str();
+            Ok((subscription, terms)) => {
+                let queue = intake.broker().queue_name(Queue::Work).as_str();
                 info!(input, queue, "consuming");
                 subscribed.holds();
-                pipeline.totals().reconnects.inc_by(u64::from(!starting));
+                intake
+                    .totals()
+                    .reconnects
+                    .inc_by(std::mem::take(&mut was_lost).into());
                 starting = false;
 
                 let began = Instant::now();
-                let mut session = Session::new(&pipeline, &subscription, already_rejected);
+                let mut session = Session::new(&intake, &subscription, terms);
                 let ended = tokio::select! {
                     ended = session.run() => ended,
-                    never = upkeep(&pipeline, &subscription.connection, &consumer.bound) => match never {},
+                    never = upkeep(&intake, &subscription.connection, &consumer.bound) => match never {},
                 };
                 match ended {
-                    Ok(()) => break,
+                    Ok(()) => consumer.hold_off.after_drain(),
                     Err(error) if stop.is_cancelled() => {
                         return Err(error)
                             .context("the drain failed; the rest will be redelivered");
                     }
                     Err(error) => {
-                        consumer.hold_off.after(&error, session.into_oldest());
+                        (consumer.hold_off).after_loss(error.downcast_ref(), session.into_oldest());
+                        was_lost = true;
                         subscribed.fails(error);
                     }
                 }
@@ -80,10 +85,9 @@ pub async fn run(
 }
 
 impl Consumer<'_> {
-    /// Also returns the fingerprint of a message whose dead letter was confirmed meanwhile.
-    async fn subscribe(&mut self) -> Result<(Subscription, Option<u64>), amqp::Error> {
-        let (pipeline, prefetch) = (self.pipeline, self.pipeline.settings().prefetch);
-        let connection = Connection::open(pipeline.broker(), "consumer").await?;
+    async fn subscribe(&mut self) -> Result<(Subscription, Terms), amqp::Error> {
+        let intake = self.intake;
+        let connection = Connection::open(intake.broker(), "consumer").await?;
         // First of all, so that what producers send is kept even while MongoDB is down.
         connection.ensure(Queue::Work).await?;
         report_binding(connection.bind().await, &self.bound);
@@ -92,9 +96,9 @@ impl Consumer<'_> {
         for finding in queue
             .diagnose()
             .into_iter()
-            .chain(pipeline.broker().diagnose_names())
+            .chain(intake.broker().diagnose_names())
         {
-            let (input, remedy) = (&pipeline.input().name, finding.remedy.unwrap_or_default());
+            let (input, remedy) = (&intake.input().name, finding.remedy.unwrap_or_default());
             match finding.status {
                 Status::Fail => {
                     return Err(amqp::Error::Unusable(format!(
@@ -109,34 +113,44 @@ impl Consumer<'_> {
         // The dead-letter task reports a dead queue that cannot be declared.
         if !self.has_warned && connection.ensure(Queue::Dead).await.is_ok() {
             for finding in connection.describe(Queue::Dead).await.diagnose() {
-                let (input, remedy) = (&pipeline.input().name, finding.remedy);
+                let (input, remedy) = (&intake.input().name, finding.remedy);
                 warn!(input, remedy, "{}", finding.detail);
             }
         }
         self.has_warned = true;
 
         let waiting = async {
+            let inspect =
+                || async { Ok(connection.inspect(Queue::Work).await?.unwrap_or_default()) };
+            let admission = &intake.shared.admission;
+            let write = |message| admission.write_alone(intake.place, &intake.decoder, message);
             let has_limit = queue.may_have_delivery_limit();
-            let already_rejected = self.hold_off.wait(&connection, has_limit).await?;
+            let terms = self.hold_off.wait(has_limit, write, inspect).await?;
             // Deliveries that cannot be written would time out again and again, each time counting
             // towards the queue's delivery limit.
-            pipeline.shared.writable.until_it_holds().await;
-            Ok::<_, amqp::Error>(already_rejected)
+            admission.until_there_is_room().await;
+            intake.shared.writable.until_it_holds().await;
+            Ok::<_, amqp::Error>(terms)
         };
-        let already_rejected = tokio::select! {
+        let terms = tokio::select! {
             biased;
             waited = waiting => waited?,
-            never = upkeep(pipeline, &connection, &self.bound) => match never {},
+            never = upkeep(intake, &connection, &self.bound) => match never {},
         };
-        let subscription = connection.subscribe(&queue, prefetch, pipeline.shared.spool.clone());
-        Ok((subscription.await?, already_rejected))
+        let prefetch = if terms.is_one_at_a_time {
+            1
+        } else {
+            intake.settings().prefetch
+        };
+        let subscription = connection.subscribe(&queue, prefetch, intake.shared.spool.clone());
+        Ok((subscription.await?, terms))
     }
 }
 
 /// Exports the queues' depths, and binds again: deleting an exchange takes its bindings with it,
 /// and tells no consumer. What is already in the queue is consumed all the same.
-async fn upkeep(pipeline: &Pipeline, connection: &Connection, bound: &Condition) -> Infallible {
-    let metrics = &pipeline.metrics;
+async fn upkeep(intake: &Intake, connection: &Connection, bound: &Condition) -> Infallible {
+    let metrics = &intake.metrics;
     loop {
         tokio::time::sleep(UPKEEP_INTERVAL).await;
         report_binding(connection.bind().await, bound);

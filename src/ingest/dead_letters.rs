@@ -7,7 +7,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
-use super::Pipeline;
+use super::Intake;
 use super::message_log::RejectLog;
 use crate::amqp::{self, Message, Publisher, Queue, Reject, Trace, WINDOW_BYTES};
 use crate::backoff::Backoff;
@@ -46,7 +46,7 @@ impl DeadLetters {
 }
 
 struct Task<'a> {
-    pipeline: &'a Pipeline,
+    intake: &'a Intake,
     condition: Condition,
     log: RejectLog,
     publisher: Option<Publisher>,
@@ -57,13 +57,9 @@ struct Task<'a> {
     next_retry: Instant,
 }
 
-pub async fn run(
-    pipeline: Arc<Pipeline>,
-    inbox: Inbox,
-    condition: Condition,
-) -> anyhow::Result<()> {
+pub async fn run(intake: Arc<Intake>, inbox: Inbox, condition: Condition) -> anyhow::Result<()> {
     let task = Task {
-        pipeline: &pipeline,
+        intake: &intake,
         condition,
         log: RejectLog::default(),
         publisher: None,
@@ -90,7 +86,7 @@ impl Task<'_> {
                 Err(error) => {
                     self.condition.fails(error);
                     let holds_any = !self.fresh.is_empty() || !self.refused.is_empty();
-                    self.pipeline.totals().retries.inc_by(holds_any.into());
+                    self.intake.totals().retries.inc_by(holds_any.into());
                     backoff.wait().await;
                     continue;
                 }
@@ -99,9 +95,9 @@ impl Task<'_> {
                 self.failures = 0;
                 self.condition.holds();
             }
-            let (stop, flush_at) = (&self.pipeline.shared.stop, self.log.flush_at());
+            let (stop, flush_at) = (&self.intake.shared.stop, self.log.flush_at());
             if stop.is_cancelled() || flush_at.is_some_and(|time| time <= Instant::now()) {
-                self.log.flush(&self.pipeline.input().name);
+                self.log.flush(&self.intake.input().name);
             }
             if self.fresh.is_empty() {
                 let flush_at = self.log.flush_at();
@@ -122,9 +118,9 @@ impl Task<'_> {
     async fn publish_some(&mut self) -> Result<(), amqp::Error> {
         let mut publisher = match self.publisher.take().filter(Publisher::is_open) {
             Some(publisher) => publisher,
-            None => Publisher::open(self.pipeline.broker(), Queue::Dead).await?,
+            None => Publisher::open(self.intake.broker(), Queue::Dead).await?,
         };
-        if self.pipeline.shared.wind_down.is_cancelled() {
+        if self.intake.shared.wind_down.is_cancelled() {
             self.fresh
                 .drain(..)
                 .for_each(|request| _ = request.reply.send(false));
@@ -140,10 +136,10 @@ impl Task<'_> {
             bytes += request.reject.message.size;
             bytes <= WINDOW_BYTES
         });
-        let (fitting, pipeline) = (fitting.count(), self.pipeline);
+        let (fitting, intake) = (fitting.count(), self.intake);
         let is_large = fitting == 0 && !queue.is_empty();
         let requests: Vec<_> = queue.drain(..fitting.max(is_large.into())).collect();
-        let _turn = OptionFuture::from(is_large.then(|| pipeline.shared.large_letter.lock())).await;
+        let _turn = OptionFuture::from(is_large.then(|| intake.shared.large_letter.lock())).await;
 
         let (mut letters, mut sent, mut all_taken) = (Vec::new(), Vec::new(), true);
         for request in requests {
@@ -165,7 +161,7 @@ impl Task<'_> {
         } else if is_retry || self.next_retry <= Instant::now() {
             self.failures += 1;
             self.next_retry = Instant::now() + Backoff::after(self.failures);
-            self.pipeline.totals().retries.inc();
+            self.intake.totals().retries.inc();
         }
         Ok(())
     }
@@ -177,8 +173,8 @@ impl Task<'_> {
         match result {
             Ok(trace) => {
                 self.log
-                    .add(&self.pipeline.input().name, &request.reject, &trace);
-                self.pipeline.metrics.count_reject(reason);
+                    .add(&self.intake.input().name, &request.reject, &trace);
+                self.intake.metrics.count_reject(reason);
                 let _ = request.reply.send(true);
                 true
             }

@@ -1,8 +1,9 @@
-//! Keeps a message that cannot be finished from using up its queue's delivery limit.
+//! Keeps messages that cannot be finished from using up their queue's delivery limit.
 //!
-//! The broker takes back what is held past its `consumer_timeout`, and a quorum queue deletes a
-//! message that has come back too often. So the consumer goes on trying the oldest message, which
-//! it can no longer ack, and subscribes again when that shows the obstacle to be gone.
+//! A consumer loses its messages when one is held past the broker's `consumer_timeout`, or when it
+//! has no room for the next. A quorum queue deletes a message that has come back too often. So the
+//! consumer goes on trying the oldest message, which it can no longer ack, and subscribes again
+//! when that shows the obstacle to be gone.
 
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use tokio::time::{Instant, sleep};
 
 use super::dead_letters::Confirmation;
 use super::scheduler::Verdict;
-use crate::amqp::{self, Connection, Message, Queue};
+use crate::amqp::{self, Message, QueueState};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
@@ -26,61 +27,92 @@ pub enum Wait {
     DeadLetter(Confirmation),
 }
 
+/// How the next subscription must go.
+pub struct Terms {
+    /// A consumer that holds no other message always has room for one. So after a lack of room, it
+    /// takes the messages that went back one at a time, and none goes back for that again.
+    pub is_one_at_a_time: bool,
+    /// The fingerprint of a message whose dead letter was confirmed after its channel was lost.
+    pub already_rejected: Option<u64>,
+}
+
 #[derive(Default)]
 pub struct HoldOff {
-    held: Option<(Held, amqp::Error)>,
+    held: Option<Held>,
+    lacked_room: bool,
 }
 
 impl HoldOff {
-    pub fn after(&mut self, error: &anyhow::Error, oldest: Option<Held>) {
-        let would_recur = |error: &&amqp::Error| {
-            error.may_be_consumer_timeout() || matches!(error, amqp::Error::NoRoom(_))
-        };
-        self.held = oldest.zip(error.downcast_ref().filter(would_recur).cloned());
+    pub fn after_loss(&mut self, error: Option<&amqp::Error>, oldest: Option<Held>) {
+        let lacks_room = matches!(error, Some(amqp::Error::NoRoom(_)));
+        self.lacked_room |= lacks_room;
+        let would_recur = lacks_room || error.is_some_and(amqp::Error::may_be_consumer_timeout);
+        self.held = oldest.filter(|_| would_recur);
     }
 
-    /// Returns when it is safe to subscribe, with the message's fingerprint if its dead letter was
-    /// confirmed meanwhile.
-    pub async fn wait(
+    /// The subscription has ended with nothing going back.
+    pub fn after_drain(&mut self) {
+        self.lacked_room = false;
+    }
+
+    /// Returns when it is safe to subscribe. `write` admits a message and waits for its verdict, and
+    /// `inspect` asks the broker about the work queue.
+    pub async fn wait<W: Future, F: Future<Output = Result<QueueState, amqp::Error>>>(
         &mut self,
-        connection: &Connection,
         may_have_limit: bool,
-    ) -> Result<Option<u64>, amqp::Error> {
-        let Some((held, cause)) = &mut self.held else {
-            return Ok(None);
-        };
-        let fingerprint = held.message.fingerprint().await.ok();
-        let mut is_confirmed = false;
-        if !cause.may_be_consumer_timeout() || may_have_limit {
+        write: impl FnOnce(Message) -> W,
+        inspect: impl Fn() -> F,
+    ) -> Result<Terms, amqp::Error> {
+        let mut already_rejected = None;
+        if let Some(held) = &mut self.held
+            && (may_have_limit || self.lacked_room)
+        {
+            let fingerprint = held.message.fingerprint().await.ok();
             match &mut held.wait {
                 // A server that works stores or refuses each record in the end.
-                Wait::Write(verdict) => _ = verdict.await,
+                Wait::Write(verdict) => {
+                    // With no verdict, some of its records were still waiting for memory.
+                    if verdict.is_terminated() || verdict.await.is_err() {
+                        write(held.message.clone()).await;
+                    }
+                }
                 Wait::DeadLetter(confirmation) => tokio::select! {
-                    confirmed = confirmation => is_confirmed = confirmed == Ok(true),
-                    gone = leaves_queue(connection, held.held_for) => gone?,
+                    confirmed = confirmation => already_rejected = fingerprint.filter(|_| confirmed == Ok(true)),
+                    gone = leaves_queue(inspect, held.held_for) => gone?,
                 },
             }
         }
         self.held = None;
-        Ok(fingerprint.filter(|_| is_confirmed))
+        self.lacked_room &= may_have_limit;
+        Ok(Terms {
+            is_one_at_a_time: self.lacked_room,
+            already_rejected,
+        })
     }
 }
 
-/// Ends when the message is evidently gone from the queue.
-async fn leaves_queue(connection: &Connection, timeout: Duration) -> Result<(), amqp::Error> {
-    let (mut consumers, mut since) = (0, Instant::now());
+/// Ends when a message whose dead letter the broker refuses is evidently gone from the queue, as
+/// after a purge.
+async fn leaves_queue<F: Future<Output = Result<QueueState, amqp::Error>>>(
+    inspect: impl Fn() -> F,
+    timeout: Duration,
+) -> Result<(), amqp::Error> {
+    let (mut last, mut since) = (None, Instant::now());
     loop {
         sleep(POLL_INTERVAL).await;
-        let queue = connection.inspect(Queue::Work).await?.unwrap_or_default();
-        if queue.consumers != consumers {
-            (consumers, since) = (queue.consumers, Instant::now());
-        }
+        let queue = inspect().await?;
         // Another consumer that held the message would have timed out too.
-        let is_gone = match consumers {
-            0 => queue.ready == 0,
-            _ => since.elapsed() > 2 * timeout,
+        let seems_gone = (queue.consumers > 0 || queue.ready == 0).then_some(queue.consumers);
+        if seems_gone != last {
+            (last, since) = (seems_gone, Instant::now());
+        }
+        // A queue counts the messages of a closed channel as ready only after a moment.
+        let long_enough = if last == Some(0) {
+            POLL_INTERVAL
+        } else {
+            2 * timeout
         };
-        if is_gone {
+        if last.is_some() && since.elapsed() >= long_enough {
             return Ok(());
         }
     }

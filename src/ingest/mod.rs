@@ -1,6 +1,7 @@
 //! From deliveries to acks: consumer tasks feed one scheduler, and each input's dead-letter task.
 
 mod admission;
+mod budget;
 mod consumer;
 mod dead_letters;
 mod hold_off;
@@ -23,6 +24,7 @@ pub use inputs::{Input, InputSettings};
 pub use settings::WorkerSettings;
 
 use self::admission::Admission;
+use self::budget::Budget;
 use self::dead_letters::DeadLetters;
 use self::scheduler::Scheduler;
 use crate::amqp::{Broker, Spool};
@@ -57,7 +59,7 @@ struct Shared {
 }
 
 /// One input at work.
-struct Pipeline {
+struct Intake {
     shared: Arc<Shared>,
     /// The input's place in `Ingest::inputs`.
     place: usize,
@@ -66,7 +68,7 @@ struct Pipeline {
     dead_letters: DeadLetters,
 }
 
-impl Pipeline {
+impl Intake {
     fn input(&self) -> &Input {
         &self.shared.ingest.inputs[self.place]
     }
@@ -116,7 +118,7 @@ impl Ingest {
         let shared = Arc::new(Shared {
             ingest: ingest.clone(),
             spool: settings.spool(),
-            admission: Admission::new(scheduler),
+            admission: Admission::new(Budget::DEFAULT, scheduler, ingest.metrics.clone()),
             large_letter: Mutex::default(),
             writable,
             stop: stop.clone(),
@@ -137,7 +139,7 @@ impl Ingest {
                 input.mapping.clone(),
                 settings.max_message_bytes,
             );
-            let pipeline = Arc::new(Pipeline {
+            let intake = Arc::new(Intake {
                 shared: shared.clone(),
                 place,
                 decoder: decoder.watched(&input.name, &ingest.metrics).into(),
@@ -145,13 +147,16 @@ impl Ingest {
                 dead_letters,
             });
             let condition = health.pending(&input.label("dead letters"));
-            services.spawn(dead_letters::run(pipeline.clone(), inbox, condition));
+            services.spawn(dead_letters::run(intake.clone(), inbox, condition));
             for task in 0..settings.consumers {
                 let subscribed = health.pending(&input.label("rabbitmq"));
                 let bound = health.holding(&input.label("binding"));
-                consumers.spawn(consumer::run(pipeline.clone(), task, subscribed, bound));
+                consumers.spawn(consumer::run(intake.clone(), task, subscribed, bound));
             }
         }
         consumers
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -5,14 +5,15 @@ use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use anyhow::Context as _;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
 
-use super::hold_off::{Held, Wait};
-use super::{Pipeline, message_log};
+use super::hold_off::{Held, Terms, Wait};
+use super::scheduler::Reply;
+use super::{Intake, message_log};
 use crate::amqp::{self, Message, Receipt, Subscription};
 use crate::record::Rejection;
 use crate::telemetry::InFlight;
@@ -28,7 +29,8 @@ struct Ticket {
     _in_flight: InFlight,
 }
 
-/// A ticket that waits for an answer from the scheduler or the dead-letter task.
+/// A ticket that waits for an answer from the scheduler or the dead-letter task. It yields `None` if
+/// a drain has given up its work, and the message then goes back to the queue.
 struct Pending<T> {
     ticket: Option<Ticket>,
     answer: oneshot::Receiver<T>,
@@ -39,53 +41,60 @@ type Writing = Pending<Result<(), Rejection>>;
 /// Receipts end with their session, so none can ack a later channel's message. Dropping the
 /// session withdraws its work.
 pub struct Session<'a> {
-    pipeline: &'a Pipeline,
+    intake: &'a Intake,
     subscription: &'a Subscription,
     in_order: VecDeque<Writing>,
     overdue: FuturesUnordered<Writing>,
     dead_lettering: FuturesUnordered<Pending<bool>>,
-    /// The fingerprint of a message whose dead letter was confirmed after its channel was lost.
-    already_rejected: Option<u64>,
+    terms: Terms,
 }
 
 impl<'a> Session<'a> {
-    pub fn new(
-        pipeline: &'a Pipeline,
-        subscription: &'a Subscription,
-        already_rejected: Option<u64>,
-    ) -> Self {
+    pub fn new(intake: &'a Intake, subscription: &'a Subscription, terms: Terms) -> Self {
         Self {
-            pipeline,
+            intake,
             subscription,
             in_order: VecDeque::new(),
             overdue: FuturesUnordered::new(),
             dead_lettering: FuturesUnordered::new(),
-            already_rejected,
+            terms,
         }
     }
 
-    /// `Ok` after a drain, once all work that was begun is acked.
+    /// `Ok` after a drain, once all work that was begun is acked. A session that takes one message
+    /// at a time drains by itself after as many as a usual one holds.
     pub async fn run(&mut self) -> anyhow::Result<()> {
-        let (pipeline, subscription) = (self.pipeline, self.subscription);
+        let (intake, subscription) = (self.intake, self.subscription);
         // Unbounded, because the prefetch limits the messages, and the spool their bytes.
-        let (received, to_admit) = mpsc::unbounded_channel();
-        let (admitted, to_settle) = mpsc::unbounded_channel();
-        let pass_on = move |ticket, verdict| _ = admitted.send(Pending::new(ticket, verdict));
+        let (for_admission, to_admit) = mpsc::unbounded_channel::<(Message, Reply)>();
+        let (for_settling, to_settle) = mpsc::unbounded_channel();
+        let stop = intake.shared.stop.child_token();
+        let mut left = (self.terms.is_one_at_a_time).then_some(intake.settings().prefetch);
+        let own_stop = stop.clone();
+        let pass_on = move |ticket: Ticket| {
+            let (reply, verdict) = oneshot::channel();
+            let _ = for_admission.send((ticket.message.clone(), reply));
+            let _ = for_settling.send(Pending::new(ticket, verdict));
+            left = left.map(|left| left.saturating_sub(1));
+            if left == Some(0) {
+                own_stop.cancel();
+            }
+        };
         let finish = async {
-            let admitting = (pipeline.shared.wind_down)
-                .run_until_cancelled(pipeline.shared.admission.run(pipeline, to_admit, pass_on));
+            let admitting = (intake.shared.admission).run(intake.place, &intake.decoder, to_admit);
+            let admitting = intake.shared.wind_down.run_until_cancelled(admitting);
             let admitting = admitting.map(|ended| ended.unwrap_or(Ok(())));
             tokio::try_join!(admitting, self.settle(to_settle))?;
-            if !pipeline.shared.wind_down.is_cancelled() {
+            if !intake.shared.wind_down.is_cancelled() {
                 return Ok(subscription.close().await?);
             }
             // The answer may be behind gigabytes of deliveries, and a lost ack only costs a repeat.
-            let _ = timeout(pipeline.settings().drain_timeout / 8, subscription.close()).await;
+            let _ = timeout(intake.settings().drain_timeout / 8, subscription.close()).await;
             Ok(())
         };
         tokio::select! {
             biased;
-            Err(error) = receive(pipeline, subscription, received) => Err(error.into()),
+            Err(error) = receive(intake, subscription, &stop, pass_on) => Err(error.into()),
             finished = finish => finished,
         }
     }
@@ -93,11 +102,11 @@ impl<'a> Session<'a> {
     /// Acks each message once its records are stored, or its dead letter is confirmed.
     async fn settle(
         &mut self,
-        mut admitted: mpsc::UnboundedReceiver<Writing>,
+        mut received: mpsc::UnboundedReceiver<Writing>,
     ) -> anyhow::Result<()> {
         let mut timer = pin!(sleep_until(Instant::now()));
-        let mut is_admitting = true;
-        while is_admitting || self.holding() > 0 {
+        let mut is_receiving = true;
+        while is_receiving || self.holding() > 0 {
             let due = self
                 .in_order
                 .front()
@@ -111,18 +120,18 @@ impl<'a> Session<'a> {
                 biased;
                 Some(first) = async { Some(self.in_order.front_mut()?.await) } => {
                     self.in_order.pop_front();
-                    written.push(first?);
+                    written.extend(first);
                     while let Some(next) = self.in_order.front_mut().and_then(Pending::take_if_ready) {
                         self.in_order.pop_front();
                         written.push(next);
                     }
                 }
                 Some(first) = self.overdue.next() => {
-                    written = with_all_ready(first, &mut self.overdue)?;
+                    written = with_all_ready(first, &mut self.overdue);
                     written.sort_by_key(|(ticket, _)| ticket.receipt.tag);
                 }
                 Some(first) = self.dead_lettering.next() => {
-                    let answered = with_all_ready(first, &mut self.dead_lettering)?.into_iter();
+                    let answered = with_all_ready(first, &mut self.dead_lettering).into_iter();
                     done.extend(answered.filter_map(|(ticket, confirmed)| confirmed.then_some(ticket)));
                 }
                 () = &mut timer, if due.is_some() => {
@@ -132,22 +141,21 @@ impl<'a> Session<'a> {
                     };
                     self.overdue.extend(std::iter::from_fn(|| self.in_order.pop_front_if(is_due)));
                 }
-                next = admitted.recv(), if is_admitting => {
-                    is_admitting = next.is_some();
+                next = received.recv(), if is_receiving => {
+                    is_receiving = next.is_some();
                     self.in_order.extend(next);
-                    self.in_order.extend(std::iter::from_fn(|| admitted.try_recv().ok()));
+                    self.in_order.extend(std::iter::from_fn(|| received.try_recv().ok()));
                 }
             }
             for (ticket, verdict) in written {
                 match verdict {
                     Err(why) if !self.is_already_rejected(&ticket.message).await? => {
-                        let answer =
-                            (self.pipeline.dead_letters).submit(ticket.message.clone(), why);
+                        let answer = (self.intake.dead_letters).submit(ticket.message.clone(), why);
                         self.dead_lettering.push(Pending::new(ticket, answer));
                     }
                     Ok(()) if tracing::enabled!(tracing::Level::DEBUG) => {
                         let trace = ticket.message.load().await?.trace();
-                        message_log::stored(&self.pipeline.input().name, &trace);
+                        message_log::stored(&self.intake.input().name, &trace);
                         done.push(ticket);
                     }
                     _ => done.push(ticket),
@@ -159,12 +167,11 @@ impl<'a> Session<'a> {
     }
 
     async fn is_already_rejected(&mut self, message: &Message) -> Result<bool, amqp::Error> {
-        if self.already_rejected.is_none() || !message.redelivered {
+        if self.terms.already_rejected.is_none() || !message.redelivered {
             return Ok(false);
         }
         let ours = message.fingerprint().await?;
-        Ok(self
-            .already_rejected
+        Ok((self.terms.already_rejected)
             .take_if(|known| *known == ours)
             .is_some())
     }
@@ -173,7 +180,7 @@ impl<'a> Session<'a> {
         if tickets.is_empty() {
             return Ok(());
         }
-        let metrics = self.pipeline.totals();
+        let metrics = self.intake.totals();
         let split = |ticket: Ticket| (ticket.receipt, (ticket.delivered, ticket._in_flight));
         let (receipts, deliveries): (Vec<_>, Vec<_>) = tickets.into_iter().map(split).unzip();
         self.subscription.ack(receipts).await?;
@@ -181,7 +188,7 @@ impl<'a> Session<'a> {
         for (delivered, _in_flight) in deliveries {
             (metrics.delivery_seconds).observe((now - delivered).as_secs_f64());
         }
-        self.pipeline.metrics.count_acks(count as u64);
+        self.intake.metrics.count_acks(count as u64);
         Ok(())
     }
 
@@ -206,49 +213,40 @@ impl<'a> Session<'a> {
 
 /// Takes each delivery at once, whatever the rest is waiting for. After `Ok` none will follow.
 async fn receive(
-    pipeline: &Pipeline,
+    intake: &Intake,
     subscription: &Subscription,
-    received: mpsc::UnboundedSender<Ticket>,
+    stop: &CancellationToken,
+    mut pass_on: impl FnMut(Ticket),
 ) -> Result<(), amqp::Error> {
     let take_all = async move {
         while let Some((message, receipt)) = subscription.next().await? {
-            let _ = received.send(Ticket {
+            pass_on(Ticket {
                 message,
                 receipt,
                 delivered: Instant::now(),
-                _in_flight: pipeline.totals().track_in_flight(),
+                _in_flight: intake.totals().track_in_flight(),
             });
         }
-        match pipeline.shared.stop.is_cancelled() {
+        match stop.is_cancelled() {
             true => Ok(()),
             false => Err(amqp::Error::Cancelled),
         }
     };
     let cancel = async {
-        pipeline.shared.stop.cancelled().await;
+        stop.cancelled().await;
         subscription.cancel().await
     };
     let ended = if subscription.is_single_active {
         // What is delivered from now on returns at the close, to the head of the queue.
-        pipeline.shared.stop.run_until_cancelled(take_all).await
+        stop.run_until_cancelled(take_all).await
     } else {
         let receiving = async { tokio::try_join!(take_all, cancel).map(drop) };
-        pipeline
-            .shared
-            .wind_down
-            .run_until_cancelled(receiving)
-            .await
+        intake.shared.wind_down.run_until_cancelled(receiving).await
     };
     if ended.is_none() {
         subscription.discard_rest().await;
     }
     ended.unwrap_or(Ok(()))
-}
-
-impl AsRef<Message> for Ticket {
-    fn as_ref(&self) -> &Message {
-        &self.message
-    }
 }
 
 impl<T> Pending<T> {
@@ -267,22 +265,22 @@ impl<T> Pending<T> {
 }
 
 impl<T> Future for Pending<T> {
-    type Output = anyhow::Result<(Ticket, T)>;
+    type Output = Option<(Ticket, T)>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context) -> Poll<Self::Output> {
         let answer = std::task::ready!(self.answer.poll_unpin(cx));
-        let answered = self.ticket.take().zip(answer.ok());
-        Poll::Ready(answered.context("the scheduler or the dead-letter task ended"))
+        Poll::Ready(self.ticket.take().zip(answer.ok()))
     }
 }
 
 /// Gathers all that is ready for one ack, past the runtime's limit on work between two yields.
 fn with_all_ready<T>(
-    first: anyhow::Result<(Ticket, T)>,
+    first: Option<(Ticket, T)>,
     others: &mut FuturesUnordered<Pending<T>>,
-) -> anyhow::Result<Vec<(Ticket, T)>> {
+) -> Vec<(Ticket, T)> {
     let next = || tokio::task::unconstrained(others.next()).now_or_never()?;
     std::iter::once(first)
         .chain(std::iter::from_fn(next))
+        .flatten()
         .collect()
 }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::bail;
 use serde::Deserialize;
 
+use super::budget::Budget;
 use crate::amqp::Spool;
 use crate::setting_types::{self, within};
 use crate::store::is_outage;
@@ -68,6 +69,6 @@ impl WorkerSettings {
     }
 
     pub fn spool(&self) -> Arc<Spool> {
-        Arc::new(Spool::new(self.max_spool_bytes))
+        Arc::new(Spool::new(Budget::DEFAULT.messages, self.max_spool_bytes))
     }
 }

@@ -28,7 +28,7 @@ pub fn validate_length(length: usize, max_bytes: usize, when: &str) -> Result<()
     )))
 }
 
-pub fn is_compressed(bytes: &[u8]) -> bool {
+fn is_compressed(bytes: &[u8]) -> bool {
     bytes.starts_with(GZIP_MAGIC)
         || matches!(*bytes, [method, flags, ..] if is_zlib_header(method, flags))
 }

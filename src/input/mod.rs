@@ -13,7 +13,7 @@ mod watch;
 
 use std::borrow::Cow;
 
-pub use body::{GZIP_MAGIC, Labels, charset, detect, is_compressed};
+pub use body::{GZIP_MAGIC, Labels, charset, detect};
 pub use mapping::{Dates, Mapping};
 pub use path::BODY;
 pub use tree::Json;
@@ -43,8 +43,6 @@ pub struct Envelope<'a> {
     /// Whether the body uses the stored field names, so that the mapping does not apply.
     pub is_canonical: bool,
     pub metadata: Metadata<'a>,
-    /// Whether this delivery has been decoded before, so that its fields are already counted.
-    pub is_repeat: bool,
 }
 
 impl Default for Envelope<'_> {
@@ -53,14 +51,18 @@ impl Default for Envelope<'_> {
             labels: Labels::default(),
             is_canonical: false,
             metadata: &|_| None,
-            is_repeat: false,
         }
     }
 }
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Decoded {
+    /// All of them, or the first ones if there is a `rest`.
     pub records: Vec<Record>,
+    /// Where the records start that were not kept, for `Decoder::records_from`.
+    pub rest: Option<usize>,
+    /// With those that were not kept.
+    pub count: usize,
     /// Records whose names the corrections block.
     pub blocked: u64,
     pub dropped_fields: u64,
@@ -105,32 +107,67 @@ impl Decoder {
         envelope: Envelope,
         on_drop: impl Fn(&str),
     ) -> Result<Decoded, Rejection> {
-        let inflated = body::inflate(bytes, self.max_bytes)?;
-        let text = body::text(&inflated, envelope.labels, self.rules.fallback_encoding)?;
-        let body: Json = json::parse(&text)?;
-        let mapping = if envelope.is_canonical {
-            &self.identity
-        } else {
-            &self.mapping
-        };
-        let outside = |path: &str| match path.strip_prefix(&BODY[1..]) {
-            Some(path) => body.select(path).map(Cow::into_owned),
-            None => (envelope.metadata)(path),
-        };
-        let mut reader = RecordReader::new(&self.rules, mapping, &outside);
-        let read = records(&body, mapping, &mut reader, on_drop);
-        if let Some(watch) = self.watch.as_ref().filter(|_| !envelope.is_repeat) {
+        let body = self.parse(bytes, envelope.labels, self.max_bytes)?;
+        self.validate(&body, envelope, usize::MAX, on_drop)
+    }
+
+    /// The first half of `decode`. With `max_bytes`, a caller can lower the limit on the body.
+    pub fn parse(&self, bytes: &[u8], labels: Labels, max_bytes: usize) -> Result<Json, Rejection> {
+        let inflated = body::inflate(bytes, max_bytes.min(self.max_bytes))?;
+        json::parse(&body::text(
+            &inflated,
+            labels,
+            self.rules.fallback_encoding,
+        )?)
+    }
+
+    /// The second half. It reads every record, and keeps the first ones up to `max_weight`.
+    pub fn validate(
+        &self,
+        body: &Json,
+        envelope: Envelope,
+        max_weight: usize,
+        on_drop: impl Fn(&str),
+    ) -> Result<Decoded, Rejection> {
+        let (mapping, mut reader) = self.reader(body, envelope);
+        let read = records(body, mapping, &mut reader, max_weight, on_drop);
+        if let Some(watch) = &self.watch {
             watch.count(&reader.tally);
             if !envelope.is_canonical {
                 watch.judge_paths(&reader.tally, mapping, &self.rules);
             }
         }
         read.map_err(
-            |rejection| match mapping.root.is_none() && is_celery_envelope(&body) {
+            |rejection| match mapping.root.is_none() && is_celery_envelope(body) {
                 true => Reason::Invalid.because(CELERY_ADVICE),
                 false => rejection,
             },
         )
+    }
+
+    /// Reads again, one at a time, the records that `validate` has found valid and not kept.
+    pub fn records_from<'a>(
+        &'a self,
+        start: usize,
+        body: &'a Json,
+        envelope: Envelope,
+    ) -> impl Iterator<Item = Record> + use<'a> {
+        let (mapping, mut reader) = self.reader(body, envelope);
+        let found = fields::objects(body, mapping.root.as_deref()).into_iter();
+        let objects = found.flat_map(|(objects, _)| objects).skip(start);
+        objects.filter_map(move |object| reader.read(object).ok()?)
+    }
+
+    fn reader(&self, body: &Json, envelope: Envelope) -> (&Mapping, RecordReader<'_>) {
+        let mapping = match envelope.is_canonical {
+            true => &self.identity,
+            false => &self.mapping,
+        };
+        let outside = |path: &str| match path.strip_prefix(&BODY[1..]) {
+            Some(path) => body.select(path).map(Cow::into_owned),
+            None => (envelope.metadata)(path),
+        };
+        (mapping, RecordReader::new(&self.rules, mapping, &outside))
     }
 }
 
@@ -138,14 +175,21 @@ fn records(
     body: &Json,
     mapping: &Mapping,
     reader: &mut RecordReader,
+    max_weight: usize,
     on_drop: impl Fn(&str),
 ) -> Result<Decoded, Rejection> {
     let (objects, is_one) = fields::objects(body, mapping.root.as_deref())?;
-    let mut decoded = Decoded::default();
+    let (mut decoded, mut weight) = (Decoded::default(), 0);
     for (index, object) in objects.enumerate() {
         let record = reader.read(object);
-        match record.map_err(|why| if is_one { why } else { why.at_index(index) })? {
-            Some(record) => decoded.records.push(record),
+        let record = record.map_err(|why| if is_one { why } else { why.at_index(index) })?;
+        decoded.count += usize::from(record.is_some());
+        match record {
+            Some(_) if weight >= max_weight => _ = decoded.rest.get_or_insert(index),
+            Some(record) => {
+                weight += record.weight();
+                decoded.records.push(record);
+            }
             None => decoded.blocked += 1,
         }
         for name in object.names().filter(|name| !mapping.uses(name)) {

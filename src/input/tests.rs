@@ -132,17 +132,16 @@ fn empty_values_are_absent_but_an_empty_list_is_not() {
 }
 
 #[test]
-fn a_message_that_is_decoded_again_is_counted_once() {
+fn records_that_are_not_kept_are_read_again_and_counted_once() {
     let metrics = Metrics::new(&[]).unwrap();
     let decoder = decoder(json!({})).watched("site", &metrics);
-    for is_repeat in [false, true] {
-        let envelope = Envelope {
-            is_repeat,
-            ..Envelope::default()
-        };
-        let body = br#"[{"name": "a", "abbs": "A"}, {"name": "b"}]"#;
-        decoder.decode(body, envelope, |_| ()).unwrap();
-    }
+    let bytes = br#"[{"name": "a", "abbs": "A"}, {"name": "b"}]"#;
+    let body = decoder.parse(bytes, Labels::default(), usize::MAX).unwrap();
+    let mut first = (decoder.validate(&body, Envelope::default(), 1, |_| ())).unwrap();
+    assert_eq!((first.records.len(), first.count), (1, 2));
+    let rest = decoder.records_from(first.rest.unwrap(), &body, Envelope::default());
+    first.records.extend(rest);
+    assert_eq!(first.records, decode(bytes).unwrap().records);
     let count = |outcome| metrics.field_values("site", "abbs", outcome).get();
     assert_eq!(tally::Presence::NAMES.map(count), [1, 1, 0]);
 }

@@ -112,7 +112,7 @@ async fn a_fault_of_one_kind_of_command_rejects_nothing() {
         };
         mongod.fail("failCommand", Some(fault)).await;
         scene.publish(good(0..1)).await;
-        // The second is enough for a whole trial.
+        // A trial would be over after eleven tries.
         until("it is stored, or tried again and again", async || {
             worker.acked().await == 1 || worker.metric("retries_total").await > 11
         })

@@ -11,7 +11,7 @@ use crate::support::{Process, Scene, assert_mentions};
 
 const MIB: usize = 1 << 20;
 
-fn raw(body: impl Into<Vec<u8>>) -> (Vec<u8>, BasicProperties) {
+pub fn raw(body: impl Into<Vec<u8>>) -> (Vec<u8>, BasicProperties) {
     (body.into(), BasicProperties::default())
 }
 
@@ -22,7 +22,7 @@ async fn publish_among_good(scene: &Scene, count: usize, large: impl Fn(usize) -
     scene.publish_raw(&scene.name, pairs).await;
 }
 
-async fn block_dead_letters(scene: &Scene) {
+pub async fn block_dead_letters(scene: &Scene) {
     let full = [
         ("x-max-length", 0.into()),
         ("x-overflow", AMQPValue::LongString("reject-publish".into())),

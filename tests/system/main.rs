@@ -9,6 +9,7 @@
 
 mod blame;
 mod blocked_letters;
+mod budget;
 mod checking;
 mod clusters;
 mod commands;

@@ -17,8 +17,8 @@ use crate::input::Labels;
 
 /// Marks a message from `publish` that uses the stored field names, so no mapping applies to it.
 pub(in crate::amqp) const CANONICAL: &str = "x-canonical-fields";
-/// A message up to this size always stays in memory; the prefetch bounds their total.
-const SMALL_BYTES: usize = 4 << 10;
+/// What a message in memory takes besides its body and headers, with ordinary properties.
+const BYTES_OF_A_MESSAGE: usize = 600;
 /// How long to wait for room in the spool. The socket is not read during the wait, so it must end
 /// before the heartbeat timeout.
 const WAIT_FOR_ROOM: Duration = Duration::from_secs(7);
@@ -35,10 +35,8 @@ pub struct Message {
 
 #[derive(Clone)]
 enum Place {
-    Memory {
-        content: Arc<Content>,
-        _share: Option<Arc<OwnedSemaphorePermit>>,
-    },
+    /// With its part of the spool's memory.
+    Memory(Arc<(Arc<Content>, Option<OwnedSemaphorePermit>)>),
     /// The extent holds the body, followed by the encoded properties.
     Disk(Arc<(Extent, Route)>),
 }
@@ -76,7 +74,7 @@ impl Content {
 
     fn size(&self) -> usize {
         let headers = self.properties.headers().iter().flatten();
-        self.body.len() + headers.map(size_of_field).sum::<usize>()
+        BYTES_OF_A_MESSAGE + self.body.len() + headers.map(size_of_field).sum::<usize>()
     }
 }
 
@@ -107,19 +105,20 @@ pub(in crate::amqp) fn encode(properties: &BasicProperties) -> io::Result<Vec<u8
 
 impl Message {
     /// Stores the content in memory or on disk. If neither has room, retries for `WAIT_FOR_ROOM`,
-    /// since each ack frees some.
-    pub(in crate::amqp) async fn keep(
+    /// since each ack frees some. A message that `is_only` one of its consumer stays in memory
+    /// regardless, so that what other consumers hold cannot stop this one.
+    pub async fn keep(
         content: Content,
         redelivered: bool,
         spool: &Arc<Spool>,
+        is_only: impl Fn() -> bool,
     ) -> Result<Self, Error> {
         let (body_length, size) = (content.body.len(), content.size());
         let (mut content, mut give_up) = (content, None);
         let place = loop {
-            let share = (size > SMALL_BYTES).then(|| spool.reserve_memory(size));
-            if !matches!(share, Some(None)) {
-                let (content, _share) = (content.into(), share.flatten().map(Arc::new));
-                break Place::Memory { content, _share };
+            let share = spool.reserve_memory(size);
+            if share.is_some() || give_up.is_some() && is_only() {
+                break Place::Memory(Arc::new((content.into(), share)));
             }
             let spool = spool.clone();
             let writing = spawn_blocking(move || (write(&mut content, &spool), content));
@@ -134,6 +133,7 @@ impl Message {
                     let why = format!("cannot write a temporary file in {}", folder.display());
                     return Err(Error::NoRoom(format!("{why} (TMPDIR): {error}")));
                 }
+                Err(_) if is_only() => {}
                 Err(_) => sleep(Duration::from_millis(20)).await,
             }
         };
@@ -148,7 +148,7 @@ impl Message {
     /// The content. Drop it soon: content read back from disk counts against no memory limit.
     pub async fn load(&self) -> Result<Arc<Content>, Error> {
         let (extent, body_length) = match &self.place {
-            Place::Memory { content, .. } => return Ok(content.clone()),
+            Place::Memory(kept) => return Ok(kept.0.clone()),
             Place::Disk(extent) => (extent.clone(), self.body_length),
         };
         let read = spawn_blocking(move || read(&extent, body_length)).await;

@@ -102,6 +102,7 @@ impl Connection {
         &self,
         delivery: Delivery,
         spool: &Arc<Spool>,
+        is_only: impl Fn() -> bool,
     ) -> Result<(Message, Receipt), Error> {
         let _taking = self.inflow.take_delivery();
         let content = Content {
@@ -112,7 +113,7 @@ impl Connection {
                 routing_key: delivery.routing_key,
             },
         };
-        let message = Message::keep(content, delivery.redelivered, spool).await?;
+        let message = Message::keep(content, delivery.redelivered, spool, is_only).await?;
         let receipt = Receipt {
             tag: delivery.delivery_tag,
             acker: delivery.acker,
@@ -133,7 +134,8 @@ impl Subscription {
             return Ok(None);
         };
         self.unacked().insert(delivery.delivery_tag);
-        self.connection.keep(delivery, &self.spool).await.map(Some)
+        let is_only = || self.unacked().len() == 1;
+        (self.connection.keep(delivery, &self.spool, is_only).await).map(Some)
     }
 
     /// Leaves further deliveries unacked, so that they return to the queue at the close.

@@ -156,7 +156,10 @@ impl Browser {
     }
 
     async fn keep(&self, delivery: Delivery) -> Result<DeadLetter, Error> {
-        let (message, receipt) = self.connection.keep(delivery, &self.spool).await?;
+        let (message, receipt) = self
+            .connection
+            .keep(delivery, &self.spool, || false)
+            .await?;
         DeadLetter::new(message, receipt).await
     }
 

@@ -6,15 +6,19 @@ use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::record::{Record, Rejection};
 
-type Reply = oneshot::Sender<Result<(), Rejection>>;
+/// Yields once each record of a message is durably stored or refused, with the first refusal. It is
+/// closed instead if some record is never submitted. Dropping it withdraws those that are not in a
+/// write yet, or that would be tried again.
+pub type Verdict = oneshot::Receiver<Result<(), Rejection>>;
+pub type Reply = oneshot::Sender<Result<(), Rejection>>;
 
-/// The records of one message.
+/// Makes the jobs of one message, a slice of its records at a time.
 pub struct Submission {
-    pub input: usize,
-    pub records: Vec<Record>,
-    pub redelivered: bool,
-    pub memory: Option<OwnedSemaphorePermit>,
-    pub reply: Reply,
+    input: usize,
+    redelivered: bool,
+    count: usize,
+    submitted: usize,
+    message: Arc<Mutex<Progress>>,
 }
 
 pub struct Job {
@@ -34,31 +38,43 @@ struct Progress {
 }
 
 impl Submission {
-    pub fn into_jobs(self) -> impl Iterator<Item = Job> {
-        let (count, mut memory) = (self.records.len(), self.memory);
+    /// For a message of `count` records.
+    pub fn new(input: usize, count: usize, redelivered: bool, reply: Reply) -> Self {
         let mut progress = Progress {
             unsettled: count,
             first_refusal: None,
-            reply: Some(self.reply),
+            reply: Some(reply),
         };
         progress.reply_if_done();
-        let message = Arc::new(Mutex::new(progress));
-        let mut weight_ahead: usize = self.records.iter().map(Record::weight).sum();
-        (self.records.into_iter().enumerate()).map(move |(index, record)| {
-            // A message can weigh more than its permit, so the last records hold that the longest.
-            weight_ahead -= record.weight();
-            let share = |held: &mut OwnedSemaphorePermit| {
-                held.split(held.num_permits().saturating_sub(weight_ahead))
-            };
+        Self {
+            input,
+            redelivered,
+            count,
+            submitted: 0,
+            message: Arc::new(Mutex::new(progress)),
+        }
+    }
+
+    /// Each job gives its record's weight back to the budget when it ends.
+    pub fn jobs(
+        &mut self,
+        records: Vec<Record>,
+        mut memory: Option<OwnedSemaphorePermit>,
+    ) -> Vec<Job> {
+        let job = |record: Record| {
+            let share =
+                |all: &mut OwnedSemaphorePermit| all.split(record.weight().min(all.num_permits()));
+            self.submitted += 1;
             Job {
                 input: self.input,
-                record: Arc::new(record),
                 may_have_landed: self.redelivered,
-                index: (count > 1).then_some(index),
-                message: message.clone(),
+                index: (self.count > 1).then_some(self.submitted - 1),
+                message: self.message.clone(),
                 _memory: memory.as_mut().and_then(share),
+                record: Arc::new(record),
             }
-        })
+        };
+        records.into_iter().map(job).collect()
     }
 }
 

@@ -12,16 +12,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, interval, sleep_until};
 
+pub use self::job::{Reply, Submission, Verdict};
 pub use self::policy::Control;
 
-use self::job::Submission;
+use self::job::Job;
 use self::queues::{Queues, Write};
 use super::WorkerSettings;
-use crate::record::{Key, Record, Rejection, Rules};
+use crate::record::{Key, Rules};
 use crate::store::{Batch, Report};
 use crate::telemetry::{Condition, Metrics};
 
@@ -54,13 +55,9 @@ pub trait Writer: Send + Sync + 'static {
     fn control(&self, keys: &[Key]) -> impl Future<Output = Control> + Send;
 }
 
-/// Yields once each record of a message is durably stored or refused, with the first refusal.
-/// Dropping it withdraws those that are not in a write yet, or that would be tried again.
-pub type Verdict = oneshot::Receiver<Result<(), Rejection>>;
-
 /// Stores the records of each key in the order of their submission, and holds them for as long as
 /// that takes. Records of different keys have no order, and never wait for each other's retries.
-pub struct Scheduler(mpsc::UnboundedSender<Submission>);
+pub struct Scheduler(mpsc::UnboundedSender<Vec<Job>>);
 
 impl Scheduler {
     /// The future does the work. It ends when the scheduler is dropped.
@@ -82,24 +79,10 @@ impl Scheduler {
         (Self(sender), driver.run(inbox))
     }
 
-    /// The caller bounds memory. `memory` is given back bit by bit, as the records are settled.
-    pub fn submit(
-        &self,
-        input: usize,
-        records: Vec<Record>,
-        redelivered: bool,
-        memory: Option<OwnedSemaphorePermit>,
-    ) -> Verdict {
-        let (reply, verdict) = oneshot::channel();
-        // If the task is gone, the submission is dropped and the verdict says so.
-        let _ = self.0.send(Submission {
-            input,
-            records,
-            redelivered,
-            memory,
-            reply,
-        });
-        verdict
+    /// The caller bounds memory.
+    pub fn submit_jobs(&self, jobs: Vec<Job>) {
+        // If the task is gone, the jobs are dropped and their verdict says so.
+        let _ = self.0.send(jobs);
     }
 }
 
@@ -113,7 +96,7 @@ struct Driver<W> {
 }
 
 impl<W: Writer> Driver<W> {
-    async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Submission>) -> anyhow::Result<()> {
+    async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Vec<Job>>) -> anyhow::Result<()> {
         let mut reviews = interval(REVIEW_INTERVAL);
         loop {
             let next_retry = self.queues.next_retry();
@@ -127,13 +110,13 @@ impl<W: Writer> Driver<W> {
                     }
                 }
                 Some(()) = OptionFuture::from(next_retry.map(sleep_until)) => {}
-                submission = inbox.recv() => match submission {
-                    Some(submission) => self.queues.add(submission),
+                jobs = inbox.recv() => match jobs {
+                    Some(jobs) => self.queues.add(jobs),
                     None => return Ok(()),
                 },
             }
-            while let Ok(submission) = inbox.try_recv() {
-                self.queues.add(submission);
+            while let Ok(jobs) = inbox.try_recv() {
+                self.queues.add(jobs);
             }
             self.queues.wake_due();
             self.start_writes();

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use tracing::{debug, warn};
 
 use super::blame::{Blame, Blames};
-use super::job::{Job, Submission};
+use super::job::Job;
 use super::policy::{Attempt, Control, Fate, Next, Retry, Trouble, decide};
 use super::ready::{Ready, ReadyKeys};
 use super::run::Run;
@@ -78,8 +78,8 @@ impl Queues {
         }
     }
 
-    pub fn add(&mut self, submission: Submission) {
-        for job in submission.into_jobs() {
+    pub fn add(&mut self, jobs: Vec<Job>) {
+        for job in jobs {
             match self.keys.entry(job.record.key.clone()) {
                 Entry::Occupied(queue) => {
                     let jobs = &mut queue.into_mut().jobs;

@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use mongodb::bson::RawBson;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
-use super::{Control, Writer};
+use super::{Control, Scheduler, Submission, Verdict, Writer};
 use crate::record::tests::Company;
 use crate::record::{Key, Record, Rules};
 use crate::store::{Batch, Class, Failure, Outcome, Report};
@@ -135,6 +136,27 @@ impl Script {
             1 if is_cut => vec![failed([Class::Batch, Class::Server][is_alone], 50); count],
             _ => outcomes,
         }
+    }
+}
+
+impl Scheduler {
+    /// A message with these records, outside any budget.
+    pub fn submit(&self, input: usize, records: Vec<Record>) -> Verdict {
+        let (reply, verdict) = oneshot::channel();
+        self.submit_jobs(Submission::new(input, records.len(), false, reply).jobs(records, None));
+        verdict
+    }
+
+    /// Shows `see` each record on its way to this scheduler.
+    pub fn watched(self, see: impl Fn(&Arc<Record>) + Send + 'static) -> Self {
+        let (sender, mut inbox) = mpsc::unbounded_channel::<Vec<super::Job>>();
+        tokio::spawn(async move {
+            while let Some(jobs) = inbox.recv().await {
+                jobs.iter().for_each(|job| see(&job.record));
+                self.submit_jobs(jobs);
+            }
+        });
+        Self(sender)
     }
 }
 

@@ -10,9 +10,9 @@ use tokio::time::{sleep, timeout};
 
 use super::script::{ODD_CODE, Pattern, Script, has_source};
 use super::*;
-use crate::record::Reason;
 use crate::record::order::Ordered;
 use crate::record::tests::{Company, rules};
+use crate::record::{Reason, Record};
 use crate::telemetry::Health;
 
 const STUCK_AFTER: Duration = Duration::from_secs(30);
@@ -84,7 +84,7 @@ impl Rig {
     }
 
     fn submit_all(&self, input: usize, records: Vec<Record>) -> Verdict {
-        self.scheduler.submit(input, records, false, None)
+        self.scheduler.submit(input, records)
     }
 
     fn submit(&self, name: &str, source: &str) -> Verdict {
