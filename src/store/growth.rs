@@ -5,15 +5,24 @@ use std::collections::{BTreeSet, HashMap};
 use mongodb::bson::{RawArrayBuf, RawBsonRef, RawDocument};
 
 use crate::record::order::Ordered;
-use crate::record::{Record, Rules, Update};
+use crate::record::sources::{Source, Speakers};
+use crate::record::{Field, Record, Rules, Update, document};
 
 /// In BSON, a type byte stands before each name and a NUL after it.
 const AROUND_A_NAME: usize = 2;
 const DATE_BYTES: usize = 8;
 
+/// For records that speak for the same sources.
 pub struct Growth<'a> {
-    document: &'a RawDocument,
     rules: &'a Rules,
+    speakers: Speakers,
+    company: Part<'a>,
+    subdocuments: Vec<Part<'a>>,
+}
+
+/// The company's own fields, or one source's subdocument.
+struct Part<'a> {
+    document: &'a RawDocument,
     /// By row. A list can have a million entries, so it is searched once for all records.
     sets: HashMap<usize, StoredSet<'a>>,
 }
@@ -26,7 +35,7 @@ struct StoredSet<'a> {
 }
 
 fn entries(list: RawBsonRef<'_>) -> impl Iterator<Item = Ordered<'_>> {
-    list.as_array().into_iter().flatten().flatten().map(Ordered)
+    document::entries(list).map(Ordered)
 }
 
 fn size(value: RawBsonRef) -> usize {
@@ -40,7 +49,39 @@ fn size(value: RawBsonRef) -> usize {
 }
 
 impl<'a> Growth<'a> {
-    pub fn new(document: &'a RawDocument, records: &[&'a Record], rules: &'a Rules) -> Self {
+    /// It takes the speakers of the first record. `None` if their subdocuments are unusable.
+    pub fn new(company: &'a RawDocument, records: &[&'a Record], rules: &'a Rules) -> Option<Self> {
+        let speakers = records.first()?.speakers;
+        let of_source =
+            |source: &Source| Some(Part::new(source.target(company).ok()?, records, rules));
+        Some(Self {
+            rules,
+            speakers,
+            company: Part::new(company, records, rules),
+            subdocuments: (rules.sources.speaking(speakers).map(of_source))
+                .collect::<Option<_>>()?,
+        })
+    }
+
+    /// For one of the records given to `new`. `None` if it cannot be told.
+    pub fn of(&self, record: &'a Record) -> Option<isize> {
+        let of_update = |update: &'a Update| {
+            let field = &self.rules.table[update.row];
+            let remembering = self.subdocuments.iter().filter(|_| field.is_remembered());
+            let remembered = remembering.map(|part| part.growth(field, update));
+            let remembered: isize = remembered.sum::<Option<_>>()?;
+            match field.is_derived() {
+                // Its value depends on what the other sources say.
+                true => (remembered == 0).then_some(0),
+                false => Some(remembered + self.company.growth(field, update)?),
+            }
+        };
+        (record.speakers == self.speakers).then(|| record.updates.iter().map(of_update).sum())?
+    }
+}
+
+impl<'a> Part<'a> {
+    fn new(document: &'a RawDocument, records: &[&'a Record], rules: &'a Rules) -> Self {
         let mut sets = HashMap::new();
         for (row, field) in rules.table.iter().enumerate() {
             if let Ok(Some(list @ RawBsonRef::Array(_))) = field.path.get(document)
@@ -60,25 +101,15 @@ impl<'a> Growth<'a> {
                 );
             }
         }
-        Self {
-            document,
-            rules,
-            sets,
-        }
+        Self { document, sets }
     }
 
-    /// For one of the records given to `new`. `None` if it cannot be merged.
-    pub fn of(&self, record: &'a Record) -> Option<isize> {
-        (record.updates.iter().map(|update| self.of_update(update))).sum()
-    }
-
-    fn of_update(&self, update: &'a Update) -> Option<isize> {
+    fn growth(&self, field: &Field, update: &'a Update) -> Option<isize> {
         if let Some(set) = self.sets.get(&update.row) {
             let added = entries(update.value.as_raw_bson_ref()).filter(|e| set.missing.contains(e));
             let sizes = added.map(|entry| AROUND_A_NAME + set.name_bytes + size(entry.0));
             return Some(sizes.sum::<usize>() as isize);
         }
-        let field = &self.rules.table[update.row];
         let stored = field.read(self.document).ok()?;
         let with_name = |name: &str, bytes| (AROUND_A_NAME + name.len() + bytes) as isize;
         let with_its_name = |value| with_name(field.path.as_str(), size(value));
@@ -117,7 +148,7 @@ mod tests {
             updates,
             ..Record::default()
         };
-        let growth = |document| Growth::new(document, &[&record], &rules).of(&record);
+        let growth = |document| Growth::new(document, &[&record], &rules)?.of(&record);
         let difference = after.as_bytes().len() - before.as_bytes().len();
         assert_eq!(growth(&before), Some(difference as isize));
         assert_eq!(growth(&after), Some(0));

@@ -73,7 +73,9 @@ impl BatchWrite<'_> {
         let Some(document) = Documents::new(&reply, rules).get(&records[0].key) else {
             return Ok(());
         };
-        let growth = Growth::new(document, &records, rules);
+        let Some(growth) = Growth::new(document, &records, rules) else {
+            return Ok(());
+        };
         let Some(too_much) = growth.of(records[0]).filter(|bytes| *bytes > 0) else {
             return Ok(());
         };
@@ -83,7 +85,7 @@ impl BatchWrite<'_> {
                     self.outcomes[place] = Outcome::Failed(refusal.clone());
                 }
                 Some(0..) => {}
-                // It may make room for those that follow.
+                // It may make room for those that follow, or what it adds is not known.
                 _ => break,
             }
         }
