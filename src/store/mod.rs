@@ -14,6 +14,7 @@ mod read;
 mod statements;
 mod upsert;
 mod validator;
+mod values;
 mod write;
 
 use mongodb::bson::{Bson, Document, doc};

@@ -3,64 +3,12 @@
 use itertools::Itertools;
 use mongodb::bson::raw::CStr;
 use mongodb::bson::{DateTime, rawbson, rawdoc};
-use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
+use mongodb::bson::{RawArrayBuf, RawBson, RawDocument, RawDocumentBuf};
 
-use crate::record::rule::{Operands, conflict_error, literal};
+use super::values::{LOOKED_UP, Values};
+use crate::record::rule::conflict_error;
 use crate::record::sources::{CHANGED_AT, Source, Speakers, derived};
 use crate::record::{CREATED_AT, Field, FieldPath, Rules, UPDATED_AT, Update};
-
-/// The new values for one document, or for several that get the same kinds of update.
-pub enum Values<'a> {
-    One(&'a [Update]),
-    /// Each document finds its updates by the place of its `_id` in `ids`.
-    Many {
-        ids: &'a RawArrayBuf,
-        updates: Vec<&'a [Update]>,
-    },
-}
-
-impl<'a> Values<'a> {
-    fn first(&self) -> &'a [Update] {
-        match self {
-            Self::One(updates) => updates,
-            Self::Many { updates, .. } => updates.first().copied().unwrap_or_default(),
-        }
-    }
-
-    /// An expression for one part of the update at `place`.
-    fn operand(&self, place: usize, part: impl Fn(&'a Update) -> RawBsonRef<'a>) -> RawBson {
-        match self {
-            Self::One(updates) => literal(part(&updates[place])),
-            Self::Many { ids, updates } => {
-                let parts: RawArrayBuf = updates.iter().map(|all| part(&all[place])).collect();
-                let index = rawbson!({"$indexOfArray": [literal((*ids).clone()), "$_id"]});
-                rawbson!({"$arrayElemAt": [literal(parts), index]})
-            }
-        }
-    }
-
-    /// The same for a stamp. `None` if the update has none.
-    fn stamp(&self, place: usize, stamp: fn(&Update) -> Option<DateTime>) -> Option<RawBson> {
-        let part = |update| stamp(update).map_or(RawBsonRef::Null, RawBsonRef::DateTime);
-        stamp(&self.first()[place]).map(|_| self.operand(place, part))
-    }
-
-    /// The field's value after the update at `place`. `read` is the value that a read has shown.
-    fn merged(&self, place: usize, field: &Field, read: Option<RawBsonRef>) -> RawBson {
-        let new = Operands {
-            value: self.operand(place, |update| update.value.as_raw_bson_ref()),
-            stamp: self.stamp(place, |update| update.stamp),
-        };
-        (field.rule.expression)(field, read, new)
-    }
-
-    /// The field's own stamp and its value afterwards, if the update at `place` can move it.
-    fn latest_stamp<'f>(&self, place: usize, field: &'f Field) -> Option<(&'f FieldPath, RawBson)> {
-        let time = self.stamp(place, |update| update.stamp_to_store)?;
-        let path = field.own_stamp()?;
-        Some((path, rawbson!({"$max": [time, path.reference()]})))
-    }
-}
 
 /// A pipeline's stages, in their order.
 #[derive(Default)]
@@ -83,6 +31,11 @@ pub fn pipeline(
     may_insert: bool,
 ) -> RawBson {
     let (mut stages, now) = (Stages::default(), DateTime::now());
+    if let Values::Many { lookup, .. } = values {
+        let looked_up = RawDocumentBuf::from_iter([(LOOKED_UP, lookup)]);
+        stages.guards.push(rawdoc! {"$set": looked_up});
+        stages.rules.append(LOOKED_UP, "$$REMOVE");
+    }
     if rules.sources.is_on() && (may_insert || stored.is_none_or(|d| rules.sources.is_new_to(d))) {
         stages.guards.push(adopt(rules, now));
     }
@@ -90,7 +43,7 @@ pub fn pipeline(
     if rules.timestamps {
         let created = rawbson!({"$cond": [is_insert(), now, "$created_at"]});
         stages.rules.append(CREATED_AT, created);
-        let fields = values.first().iter().map(|u| &rules.table[u.row]);
+        let fields = values.updates().iter().map(|u| &rules.table[u.row]);
         stages.note_change(UPDATED_AT, fields, is_insert(), now);
     }
     for source in rules.sources.speaking(speakers) {
@@ -117,9 +70,9 @@ impl Stages {
         rules: &Rules,
         may_insert: bool,
     ) {
-        let (updates, sources, mut stamps) = (values.first(), &rules.sources, Vec::new());
+        let (updates, sources, mut stamps) = (values.updates(), &rules.sources, Vec::new());
         for (row, field) in rules.table.iter().enumerate() {
-            match updates.iter().position(|update| update.row == row) {
+            match updates.binary_search_by_key(&row, |update| update.row).ok() {
                 Some(place) => {
                     let mut merged =
                         values.merged(place, field, stored.and_then(|d| field.value(d)));
@@ -169,7 +122,7 @@ impl Stages {
         rules: &Rules,
         now: DateTime,
     ) {
-        let fields = (values.first().iter().enumerate())
+        let fields = (values.updates().iter().enumerate())
             .filter_map(|(place, update)| Some((place, update, source.field(update.row)?)));
         let is_fit = |said| (fields.clone()).all(|(_, u, _)| rules.table[u.row].read(said).is_ok());
         if !said.is_some_and(is_fit) {

@@ -10,7 +10,7 @@ use crate::mongo::Topology;
 
 /// For fewer documents, a statement each costs the server no more.
 const MIN_MULTI_UPDATE: usize = 4;
-/// The server searches the whole list of ids for each document, so a longer list gains nothing.
+/// A longer statement costs the server no less for each document.
 const MAX_MULTI_UPDATE: usize = 64;
 
 /// Statements for one command, and for each the place of its change or changes in the batch.
@@ -52,7 +52,7 @@ impl Store {
         // Across shards, a multi-update can miss a document that is being moved.
         let is_sharded = info.topology == Topology::Sharded;
         let mut plan = Plan::default();
-        let mut by_shape = IndexMap::<Option<Shape>, (Vec<usize>, Vec<Remainder>)>::new();
+        let mut by_shape = IndexMap::<Option<Shape>, Vec<(usize, Remainder)>>::new();
 
         for of_key in places.chunk_by(|&a, &b| changes[a].record.key == changes[b].record.key) {
             let (place, change) = (of_key[0], &changes[of_key[0]]);
@@ -75,14 +75,15 @@ impl Store {
                     // A retry stays apart, since it may fail again and stop a whole statement.
                     let shares = may_share && !(is_sharded || is_stored || change.may_have_landed);
                     let shape = shares.then(|| remainder.shape(rules)).flatten();
-                    let (places, remainders) = by_shape.entry(shape).or_default();
-                    places.push(place);
-                    remainders.push(remainder);
+                    by_shape.entry(shape).or_default().push((place, remainder));
                 }
             }
         }
 
-        for (shape, (places, remainders)) in by_shape {
+        for (shape, mut alike) in by_shape {
+            // A statement costs each of its documents something for each field that any of them gets.
+            alike.sort_by(|(_, a), (_, b)| a.rows().cmp(b.rows()));
+            let (places, remainders): (Vec<_>, Vec<_>) = alike.into_iter().unzip();
             let chunks = (places.chunks(MAX_MULTI_UPDATE)).zip(remainders.chunks(MAX_MULTI_UPDATE));
             for (places, remainders) in chunks {
                 if shape.is_some() && places.len() >= MIN_MULTI_UPDATE {

@@ -1,13 +1,15 @@
 //! Builds the inserts and atomic updates that merge records into their documents.
 
+use std::collections::BTreeMap;
+
 use indexmap::IndexMap;
 use mongodb::bson::oid::ObjectId;
 use mongodb::bson::raw::{CStr, CString, cstr};
-use mongodb::bson::{DateTime, rawbson, rawdoc};
+use mongodb::bson::{DateTime, rawdoc};
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
-use super::pipeline::{Values, has_odd_stamp, pipeline};
-use crate::record::rule::literal;
+use super::pipeline::{has_odd_stamp, pipeline};
+use super::values::Values;
 use crate::record::sources::{BY_SOURCE, CHANGED_AT, Speakers};
 use crate::record::{CREATED_AT, Record, Rules, UPDATED_AT, Update};
 
@@ -101,11 +103,13 @@ pub struct Remainder<'a> {
     has_conflict: bool,
 }
 
-/// All that a pipeline depends on, but for the values.
+/// What the documents of one multi-update must have in common.
 #[derive(PartialEq, Eq, Hash)]
 pub struct Shape {
-    /// For each update, its row and which of its two stamps it has.
-    updates: Vec<(usize, bool, bool)>,
+    is_stamped: bool,
+    /// The updated rows that a document cannot sit out: setting a subfield creates its parent, and a
+    /// derived field is worked out anew.
+    rows: Vec<usize>,
     speakers: Speakers,
     is_new_to_sources: bool,
 }
@@ -149,21 +153,35 @@ impl<'a> Remainder<'a> {
     /// Remainders of one shape can share a multi-update. `None` if the document needs a pipeline of
     /// its own, or has an `_id` of a type whose values the server may take for equal.
     pub fn shape(&self, rules: &Rules) -> Option<Shape> {
-        let of_update = |update: &Update| {
-            let stamp = rules.table[update.row].stamp.as_ref();
+        let time = self.updates.iter().find_map(|update| update.stamp);
+        let is_usual = |update: &Update| {
+            let field = &rules.table[update.row];
             let mut documents = self.subdocuments.iter().chain([&self.stored]);
-            let is_odd = stamp.is_some_and(|path| documents.any(|d| has_odd_stamp(d, path)));
-            let stamps = (update.stamp.is_some(), update.stamp_to_store.is_some());
-            (!is_odd).then_some((update.row, stamps.0, stamps.1))
+            let is_odd = |path| documents.any(|document| has_odd_stamp(document, path));
+            // Folded records can leave each field with a stamp of its own.
+            update.stamp == field.stamp.as_ref().and(time)
+                && update.stamp_to_store == field.own_stamp().and(time)
+                && !field.stamp.as_ref().is_some_and(is_odd)
         };
-        if self.has_conflict || self.stored.get_object_id("_id").is_err() {
+        let has_object_id = self.stored.get_object_id("_id").is_ok();
+        if self.has_conflict || !has_object_id || !self.updates.iter().all(is_usual) {
             return None;
         }
+        let cannot_sit_out = |&row: &usize| {
+            let field = &rules.table[row];
+            field.path.names.len() > 1 || field.is_derived()
+        };
         Some(Shape {
-            updates: self.updates.iter().map(of_update).collect::<Option<_>>()?,
+            is_stamped: time.is_some(),
+            rows: self.rows().filter(cannot_sit_out).collect(),
             speakers: self.record.speakers,
             is_new_to_sources: rules.sources.is_new_to(self.stored),
         })
+    }
+
+    /// The rows that it updates.
+    pub fn rows(&self) -> impl Iterator<Item = usize> {
+        self.updates.iter().map(|update| update.row)
     }
 
     /// An update by key and `_id`.
@@ -190,23 +208,29 @@ impl<'a> Remainder<'a> {
 pub fn multi_update(remainders: &[Remainder], rules: &Rules) -> RawDocumentBuf {
     let id = |remainder: &Remainder| remainder.stored.get_object_id("_id").ok();
     let ids: RawArrayBuf = remainders.iter().filter_map(id).collect();
-    let values = Values::Many {
-        ids: &ids,
-        updates: remainders.iter().map(|each| &*each.updates).collect(),
-    };
+    let updates = remainders.iter().flat_map(|remainder| &remainder.updates);
+    let mut samples = BTreeMap::new();
+    updates.for_each(|update| _ = samples.insert(update.row, update));
+    let samples = Vec::from_iter(samples.into_values().cloned());
+    // With its key, so that a document that has been renamed fails the statement.
+    let fields = rules.key.iter().map(|name| format!("${name}"));
+    let identity = RawArrayBuf::from_iter(fields.chain(["$_id".into()]));
+    let documents = remainders.iter().zip(&ids).map(|(remainder, id)| {
+        let key = remainder
+            .record
+            .key
+            .iter()
+            .map(|part| RawBsonRef::String(part));
+        (
+            RawArrayBuf::from_iter(key.chain(id)).into(),
+            &*remainder.updates,
+        )
+    });
+    let values = Values::many(&samples, identity.into(), &Vec::from_iter(documents));
     let first = remainders.first();
     let speakers = first.map(|r| r.record.speakers).unwrap_or_default();
     let change = pipeline(&values, speakers, first.map(|r| r.stored), rules, false);
-    // As an expression, so that each document must have its own key and not just one of the list.
-    let place = rawbson!({"$indexOfArray": [ids.clone(), "$_id"]});
-    let has_its_part = |(part, name): (usize, &String)| {
-        let parts = remainders.iter().filter_map(|r| r.record.key.get(part));
-        let parts: RawArrayBuf = parts.map(String::as_str).collect();
-        rawbson!({"$eq": [format!("${name}"), {"$arrayElemAt": [literal(parts), place.clone()]}]})
-    };
-    let has_its_key: RawArrayBuf = rules.key.iter().enumerate().map(has_its_part).collect();
-    let filter = rawdoc! {"_id": {"$in": ids}, "$expr": {"$and": has_its_key}};
-    rawdoc! {"q": filter, "u": change, "multi": true}
+    rawdoc! {"q": {"_id": {"$in": ids}}, "u": change, "multi": true}
 }
 
 /// An update by key, which inserts the document if it is missing.

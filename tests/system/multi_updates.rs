@@ -52,6 +52,31 @@ async fn a_stamped_recrawl_takes_a_few_statements() {
 }
 
 #[tokio::test]
+async fn records_with_different_fields_share_a_statement_and_each_gets_only_its_own() {
+    let settings = "[record.merge]\na = 'newest'\nb = 'union'\nc = 'first'\n'd.e' = 'newest'";
+    let mut documents = Vec::new();
+    // In batches of one, no statement is shared.
+    for batch_size in ["500", "1"] {
+        let mut scene = Scene::new().await.with("worker.batch_size", batch_size);
+        scene.set_config(settings);
+        scene
+            .ingest(batch(32, |n| json!({"b": (n > 15).then_some("old")})))
+            .await;
+        start_profiling(&scene).await;
+        let some_fields = |n: i32| {
+            let value = |bit: i32| (n >> bit & 1 == 1).then(|| format!("${n}"));
+            let [a, b, c, e] = [0, 1, 2, 3].map(value);
+            json!({"abbs": "x", "observed_at": 1 + n, "a": a, "b": b, "c": c, "d": {"e": e}})
+        };
+        scene.ingest(batch(32, some_fields)).await;
+        let shared = if batch_size == "1" { 0 } else { 2 };
+        assert_eq!(statements(&scene, true).await, shared);
+        documents.push(scene.documents().await);
+    }
+    assert_eq!(documents[0], documents[1]);
+}
+
+#[tokio::test]
 async fn what_others_write_between_the_read_and_the_statement_is_merged() {
     for removes_one in [false, true] {
         let mut scene = configured(Scene::new().await, RULES);
