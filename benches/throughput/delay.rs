@@ -19,34 +19,54 @@ const LOAD_SECONDS: f64 = 5.0;
 /// Past the numbers of the background load.
 const FIRST_PROBE: usize = 1 << 40;
 
-pub async fn report(rig: &Rig, rounds: u8, load_rate: f64) -> Result<()> {
-    let mut results = Vec::new();
+/// In milliseconds.
+struct Delays {
+    samples: Vec<f64>,
+    /// The mean time from delivery to ack, which is the part that the worker has a say in.
+    in_worker: Option<f64>,
+}
+
+pub async fn report(rig: &Rig, rounds: u8, top_rate: f64) -> Result<()> {
+    let (mut results, [low, high]) = (Vec::new(), [top_rate / 4.0, top_rate / 2.0]);
     for _ in 0..rounds {
         results.push([
             by_hand(rig).await?,
             lone(rig).await?,
-            under_load(rig, load_rate).await?,
+            under_load(rig, low).await?,
+            under_load(rig, high).await?,
         ]);
     }
     let names = [
         "a client that publishes, gets, reads and inserts".into(),
         "a lone message, idle worker".into(),
-        format!("among {load_rate:.0} messages/s"),
+        format!("among {low:.0} messages/s"),
+        format!("among {high:.0} messages/s"),
     ];
     header(&[
         "publish to readable, ms",
         "median",
         "99th percentile",
         "median ÷ first row",
+        "mean from delivery to ack",
     ]);
     for (place, name) in names.iter().enumerate() {
-        let at = |round: &[Vec<f64>; 3], place: usize, share| quantile(round[place].clone(), share);
-        let [middle, tail] =
-            [0.5, 0.99].map(|share| median(&results, |round| at(round, place, share)));
-        let ratio = median(&results, |round| at(round, place, 0.5) / at(round, 0, 0.5));
-        println!("| {name} | {middle:.1} | {tail:.1} | {ratio:.2} |");
+        let at = |delays: &Delays, share| quantile(delays.samples.clone(), share);
+        let [middle, tail] = [0.5, 0.99].map(|share| median(&results, |r| at(&r[place], share)));
+        let ratio = median(&results, |r| at(&r[place], 0.5) / at(&r[0], 0.5));
+        let ours = median(&results, |r| r[place].in_worker.unwrap_or_default());
+        let ours = results[0][place]
+            .in_worker
+            .map_or(String::new(), |_| format!("{ours:.1}"));
+        println!("| {name} | {middle:.1} | {tail:.1} | {ratio:.2} | {ours} |");
     }
     Ok(())
+}
+
+async fn finish(mut worker: Worker, samples: Vec<f64>) -> Result<Delays> {
+    let seconds = worker.exact_metric("delivery_to_ack_seconds_sum")?;
+    let in_worker = Some(1000.0 * seconds / worker.exact_metric("delivery_to_ack_seconds_count")?);
+    worker.stop().await?;
+    Ok(Delays { samples, in_worker })
 }
 
 async fn is_readable(rig: &Rig, record: &Record) -> Result<bool> {
@@ -77,7 +97,7 @@ async fn sample(
     Ok(millis)
 }
 
-async fn by_hand(rig: &Rig) -> Result<Vec<f64>> {
+async fn by_hand(rig: &Rig) -> Result<Delays> {
     reset(rig).await?;
     let trip = async |record: &Record| {
         publish(&rig.channel, &serde_json::to_vec(record)?)
@@ -93,7 +113,10 @@ async fn by_hand(rig: &Rig) -> Result<Vec<f64>> {
         got.ack(Default::default()).await?;
         Ok(())
     };
-    sample(|taken| taken < LONE_MESSAGES, trip).await
+    Ok(Delays {
+        samples: sample(|taken| taken < LONE_MESSAGES, trip).await?,
+        in_worker: None,
+    })
 }
 
 async fn through_worker(rig: &Rig, record: &Record, poll: Duration) -> Result<()> {
@@ -116,16 +139,15 @@ async fn idle_worker(rig: &Rig) -> Result<Worker> {
     Ok(worker)
 }
 
-async fn lone(rig: &Rig) -> Result<Vec<f64>> {
+async fn lone(rig: &Rig) -> Result<Delays> {
     let worker = idle_worker(rig).await?;
     let trip =
         async |record: &Record| through_worker(rig, record, Duration::from_micros(100)).await;
     let millis = sample(|taken| taken < LONE_MESSAGES, trip).await?;
-    worker.stop().await?;
-    Ok(millis)
+    finish(worker, millis).await
 }
 
-async fn under_load(rig: &Rig, rate: f64) -> Result<Vec<f64>> {
+async fn under_load(rig: &Rig, rate: f64) -> Result<Delays> {
     let bodies = Workload::all_new((rate * LOAD_SECONDS) as usize).bodies;
     let (mut worker, messages) = (idle_worker(rig).await?, bodies.len());
     let channel = open_channel(&rig.amqp_url).await?;
@@ -149,11 +171,10 @@ async fn under_load(rig: &Rig, rate: f64) -> Result<Vec<f64>> {
     while worker.metric("messages_acked_total")? < messages + millis.len() {
         sleep(IDLE).await;
     }
-    worker.stop().await?;
     let stored = rig.companies().count_documents(doc! {}).await?;
     ensure!(
         stored as usize == messages + millis.len(),
         "documents are missing"
     );
-    Ok(millis)
+    finish(worker, millis).await
 }

@@ -57,6 +57,8 @@ struct Args {
 enum Part {
     Rates,
     Sources,
+    Fields,
+    Size,
     Scale,
     Distance,
     Delay,
@@ -82,6 +84,12 @@ async fn main() -> Result<()> {
     if wanted(Part::Sources) {
         sources::report(&rig, args.rounds, args.messages).await?;
     }
+    if wanted(Part::Fields) {
+        scaling::fields(&rig, args.rounds, args.messages).await?;
+    }
+    if wanted(Part::Size) {
+        scaling::collection_size(&rig, args.rounds).await?;
+    }
     if wanted(Part::Scale) {
         scaling::replicas(&rig, args.rounds, args.messages).await?;
     }
@@ -89,7 +97,7 @@ async fn main() -> Result<()> {
         scaling::distance(&rig, args.rounds, args.messages).await?;
     }
     if wanted(Part::Delay) {
-        delay::report(&rig, args.rounds, top_rate / 2.0).await?;
+        delay::report(&rig, args.rounds, top_rate).await?;
     }
     Ok(())
 }
@@ -189,10 +197,7 @@ async fn against(rig: &Rig, args: &Args, other: &Path) -> Result<()> {
         binary: caller().join(other),
         ..Setup::default()
     };
-    for workload in workloads(args)?
-        .iter()
-        .filter(|workload| !workload.has_details())
-    {
+    for workload in &workloads(args)? {
         let mut rounds = Vec::new();
         for _ in 0..args.rounds {
             rounds.push([

@@ -30,30 +30,31 @@ def union(field: str, values: list[str]) -> dict[str, Any]:
 
 
 def details(record: dict[str, Any], stamp: datetime) -> dict[str, Any]:
-    first_seen = datetime.fromisoformat(record["first_seen"]).replace(tzinfo=UTC)
-    return {
-        **union("phones", record["phones"]),
-        **union("tags", record["tags"]),
-        **newest("address", record["address"], stamp),
-        **newest("contact.email", record["contact"]["email"], stamp),
-        "credit_code": {"$ifNull": ["$credit_code", {"$literal": record["credit_code"]}]},
-        "first_seen": {"$min": ["$first_seen", first_seen]},
-        "staff": {"$max": ["$staff", record["staff"]]},
-    }
+    fields: dict[str, Any] = {}
+    for field, value in record.items():
+        if field in ("phones", "tags"):
+            fields.update(union(field, value))
+        elif field == "address":
+            fields.update(newest(field, value, stamp))
+        elif field == "contact":
+            fields.update(newest("contact.email", value["email"], stamp))
+        elif field == "credit_code":
+            fields[field] = {"$ifNull": ["$credit_code", {"$literal": value}]}
+        elif field == "first_seen":
+            fields[field] = {"$min": ["$first_seen", datetime.fromisoformat(value).replace(tzinfo=UTC)]}
+        elif field == "staff":
+            fields[field] = {"$max": ["$staff", value]}
+    return fields
 
 
 def update(record: dict[str, Any]) -> dict[str, Any] | list[dict[str, Any]]:
     abbs, source = record.get("abbs"), record.get("source", [])
-    add_sources = {"$addToSet": {"source": {"$each": source}}}
-    if abbs is None:
-        return add_sources
     if "observed_at" not in record:
-        return {"$set": {"abbs": abbs}, **add_sources}
+        add_sources = {"$addToSet": {"source": {"$each": source}}}
+        return add_sources if abbs is None else {"$set": {"abbs": abbs}, **add_sources}
     stamp = datetime.fromisoformat(record["observed_at"])
-    fields = {**newest("abbs", abbs, stamp), **union("source", source)}
-    if "credit_code" in record:
-        fields.update(details(record, stamp))
-    return [{"$set": fields}]
+    fields = {} if abbs is None else newest("abbs", abbs, stamp)
+    return [{"$set": {**fields, **union("source", source), **details(record, stamp)}}]
 
 
 def store(companies: Any, bodies: list[bytes]) -> None:

@@ -65,6 +65,21 @@ impl Record {
         Self { details, ..self }
     }
 
+    /// Drops `abbs` and each of the details with a chance of 30%.
+    pub fn with_gaps(mut self, number: usize) -> Self {
+        let mut random = fastrand::Rng::with_seed(number as u64).fork();
+        self.abbs.take_if(|_| random.f64() < 0.3);
+        self.details.retain(|_, _| random.f64() >= 0.3);
+        self
+    }
+
+    /// The fields `f0`, `f1` and so on, all under the rule `newest`.
+    pub fn with_numbered_fields(self, number: usize, count: usize) -> Self {
+        let field = |place| (format!("f{place}"), format!("value {number}").into());
+        let details = (0..count).map(field).collect();
+        Self { details, ..self }
+    }
+
     pub fn stamp(&self) -> Option<DateTime> {
         (self.observed_at).map(|time| DateTime::from_millis(time.as_millisecond()))
     }
@@ -76,7 +91,13 @@ impl Record {
             self.stamp()
                 .map(|time| ("abbs_observed_at".to_owned(), time.into())),
         );
-        if !self.details.is_empty() {
+        if self.details.contains_key("f0") {
+            for (name, value) in &self.details {
+                document.extend(
+                    doc! {name: value.as_str(), format!("{name}_observed_at"): self.stamp()},
+                );
+            }
+        } else if !self.details.is_empty() {
             document
                 .extend(mongodb::bson::serialize_to_document(&self.details).unwrap_or_default());
             document.extend(doc! {

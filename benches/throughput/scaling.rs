@@ -1,4 +1,4 @@
-//! How the rate follows the number of replicas, the backlog, and the distance to MongoDB.
+//! How the rate follows the number of replicas, the records' fields, the collection's size, and the distance to MongoDB.
 
 use std::time::Duration;
 
@@ -30,6 +30,7 @@ async fn compare(
         "messages/s",
         "÷ first row",
         "worker's CPU µs/message",
+        "mongod's",
         "peak MiB a replica",
     ]);
     for (place, (name, ..)) in cases.iter().enumerate() {
@@ -37,7 +38,8 @@ async fn compare(
         let ratio = median(&results, |round| round[place].rate / round[0].rate);
         let memory = median(&results, |round| round[place].peak_mib);
         let cpu = median(&results, |round| round[place].worker_cpu);
-        println!("| {name} | {rate:.0} | {ratio:.2} | {cpu:.0} | {memory:.1} |");
+        let mongod = median(&results, |round| round[place].mongod_cpu);
+        println!("| {name} | {rate:.0} | {ratio:.2} | {cpu:.0} | {mongod:.0} | {memory:.1} |");
     }
     Ok(())
 }
@@ -75,18 +77,40 @@ pub async fn replicas(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
     }
 }
 
+pub async fn fields(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
+    let mut ten = Workload::standard(messages);
+    ten.retain(Workload::has_details);
+    let cases = Vec::from_iter(ten.iter().map(|w| (w.name.clone(), w, Setup::default())));
+    compare(rig, rounds, "optional fields", &cases).await?;
+
+    let wide = [20, 200].map(|fields| (fields, Workload::wide(10 * messages / fields, fields)));
+    let cases = wide.each_ref().map(|(fields, workload)| {
+        let setup = Setup {
+            numbered_fields: *fields,
+            ..Setup::default()
+        };
+        (workload.name.clone(), workload, setup)
+    });
+    compare(rig, rounds, "a stamped recrawl of wide records", &cases).await
+}
+
+pub async fn collection_size(rig: &Rig, rounds: u8) -> Result<()> {
+    let sizes = [100_000, 1_000_000].map(Workload::recrawl);
+    let cases =
+        (sizes.each_ref()).map(|w| (format!("{} documents", w.before.len()), w, Setup::default()));
+    compare(rig, rounds, "a recrawl of all", &cases).await
+}
+
 pub async fn distance(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
     let (recrawl, mut cases) = (Workload::recrawl(messages), Vec::new());
-    for (millis, batch_size) in [(0, None), (50, None), (50, Some(1500))] {
+    for millis in [0, 50] {
         let address = relay::start(rig.mongo_host.clone(), Duration::from_millis(millis)).await?;
         let mongo_url = Some(rig.mongo_url.replace(&rig.mongo_host, &address));
         let setup = Setup {
             mongo_url,
-            batch_size,
             ..Setup::default()
         };
-        let tuning = batch_size.map_or(String::new(), |size| format!(", batches of {size}"));
-        cases.push((format!("{millis} ms round trip{tuning}"), &recrawl, setup));
+        cases.push((format!("{millis} ms round trip"), &recrawl, setup));
     }
     compare(rig, rounds, "recrawl, through a relay to MongoDB", &cases).await
 }

@@ -21,8 +21,8 @@ pub struct Setup {
     pub binary: PathBuf,
     pub replicas: usize,
     pub mongo_url: Option<String>,
-    /// In place of the default, with a prefetch of four batches.
-    pub batch_size: Option<usize>,
+    /// How many numbered fields have a rule.
+    pub numbered_fields: usize,
     /// For `record.sources`.
     pub sources: &'static [&'static str],
     /// With one, each replica runs in a container with a CPU quota.
@@ -35,7 +35,7 @@ impl Default for Setup {
             binary: env!("CARGO_BIN_EXE_company-worker").into(),
             replicas: 1,
             mongo_url: None,
-            batch_size: None,
+            numbered_fields: 0,
             sources: &[],
             image: None,
         }
@@ -65,11 +65,13 @@ impl Worker {
         let mut variables = settings
             .map(|(key, value)| (format!("COMPANY_WORKER__{key}"), value.into()))
             .to_vec();
-        if let Some(size) = setup.batch_size {
-            for (key, count) in [("BATCH_SIZE", size), ("PREFETCH", 4 * size)] {
-                variables.push((format!("COMPANY_WORKER__WORKER__{key}"), count.to_string()));
-            }
-        }
+        let rule = |place| {
+            (
+                format!("COMPANY_WORKER__RECORD__MERGE__F{place}"),
+                "newest".into(),
+            )
+        };
+        variables.extend((0..setup.numbered_fields).map(rule));
         if !setup.sources.is_empty() {
             variables.push((
                 "COMPANY_WORKER__RECORD__SOURCES".into(),
@@ -113,6 +115,10 @@ impl Worker {
 
     /// Zero until the worker listens.
     pub fn metric(&mut self, name: &str) -> Result<usize> {
+        Ok(self.exact_metric(name)? as usize)
+    }
+
+    pub fn exact_metric(&mut self, name: &str) -> Result<f64> {
         ensure!(self.child.try_wait()?.is_none(), "the worker ended");
         let Ok(mut response) = ureq::get(&self.metrics_url)
             .config()
@@ -120,7 +126,7 @@ impl Worker {
             .build()
             .call()
         else {
-            return Ok(0);
+            return Ok(0.0);
         };
         let (text, prefix) = (
             response.body_mut().read_to_string()?,

@@ -101,8 +101,22 @@ impl Workload {
         workload
     }
 
+    /// A stamped recrawl of records that have `fields` further fields.
+    pub fn wide(count: usize, fields: usize) -> Self {
+        let record = |n, second| Record {
+            observed_at: jiff::Timestamp::from_second(second).ok(),
+            ..company(n).with_numbered_fields(n, fields)
+        };
+        let known = Vec::from_iter((0..count).map(|n| record(n, 1)));
+        let recrawled = (0..count).map(|n| record(n, 2 + n as i64));
+        let mut workload = Self::new(&format!("{fields} fields"), &known, recrawled);
+        let last = format!("f{}_observed_at", fields - 1);
+        workload.counts = vec![(doc! {last: {"$gt": DateTime::from_millis(1000)}}, count)];
+        workload
+    }
+
     pub fn has_details(&self) -> bool {
-        self.records.iter().any(|record| !record.details.is_empty())
+        (self.records.iter()).any(|record| record.details.contains_key("address"))
     }
 
     pub fn standard(count: usize) -> Vec<Self> {
@@ -120,13 +134,24 @@ impl Workload {
         let detailed =
             (stamped.iter().cloned().zip(0..)).map(|(record, n)| record.with_details(n, false));
         let records = (0..count).map(|n| restamped(n).with_details(n, n.is_multiple_of(10)));
-        let mut ten_fields = Self::new(
-            "ten fields, mixed rules",
-            &Vec::from_iter(detailed),
-            records,
-        );
+        let detailed = Vec::from_iter(detailed);
+        let mut ten_fields = Self::new("ten fields, mixed rules", &detailed, records.clone());
+        let with_gaps = records.zip(0..).map(|(record, n)| record.with_gaps(n));
+        let mut optional = Self::new("ten fields, each in 70%", &detailed, with_gaps);
         let later = doc! {"$gt": DateTime::from_millis(1000)};
         let moved = doc! {"phones": {"$size": 2}, "staff": 11, "address": {"$gt": "1"}, "contact.email": {"$gt": "office1"}};
+        let with =
+            |is_so: fn(&Record) -> bool| optional.records.iter().filter(|r| is_so(r)).count();
+        optional.counts = vec![
+            (
+                doc! {"address_observed_at": &later},
+                with(|r| r.details.contains_key("address")),
+            ),
+            (
+                doc! {"staff": 11},
+                with(|r| r.details.get("staff") == Some(&11.into())),
+            ),
+        ];
         ten_fields.counts = vec![
             (
                 doc! {"address_observed_at": &later, "contact.email_observed_at": later},
@@ -142,6 +167,7 @@ impl Workload {
             Self::new("10 hot names", &[], (0..count).map(hot)),
             Self::new("stamped recrawl", &stamped, (0..count).map(restamped)),
             ten_fields,
+            optional,
         ]
     }
 
