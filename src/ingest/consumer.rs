@@ -140,7 +140,7 @@ impl Consumer<'_> {
         let prefetch = if terms.is_one_at_a_time {
             1
         } else {
-            intake.settings().prefetch
+            intake.prefetch()
         };
         let subscription = connection.subscribe(&queue, prefetch, intake.shared.spool.clone());
         Ok((subscription.await?, terms))

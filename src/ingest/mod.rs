@@ -81,6 +81,11 @@ impl Intake {
         &self.shared.ingest.settings
     }
 
+    fn prefetch(&self) -> u16 {
+        let Ingest { store, inputs, .. } = &*self.shared.ingest;
+        self.settings().prefetch(store.mongo.is_far(), inputs.len())
+    }
+
     /// The metrics of all inputs together.
     fn totals(&self) -> &Metrics {
         &self.shared.ingest.metrics

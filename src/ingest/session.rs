@@ -69,7 +69,7 @@ impl<'a> Session<'a> {
         let (for_admission, to_admit) = mpsc::unbounded_channel::<(Message, Reply)>();
         let (for_settling, to_settle) = mpsc::unbounded_channel();
         let stop = intake.shared.stop.child_token();
-        let mut left = (self.terms.is_one_at_a_time).then_some(intake.settings().prefetch);
+        let mut left = (self.terms.is_one_at_a_time).then(|| intake.prefetch());
         let own_stop = stop.clone();
         let pass_on = move |ticket: Ticket| {
             let (reply, verdict) = oneshot::channel();

@@ -1,6 +1,6 @@
 //! Runs commands with a deadline, which the driver does not offer.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU8;
 use std::time::Duration;
 
 use mongodb::bson::raw::cstr;
@@ -31,8 +31,8 @@ pub struct Mongo {
     /// The newest pool known to work.
     proven: watch::Sender<u64>,
     pub(super) last_topology: Mutex<Option<Topology>>,
-    /// Whether the last `hello` took as long as it does from another region.
-    pub(super) is_far: AtomicBool,
+    /// A bit for each of the last eight `hello`s, set if it was answered as quickly as from nearby.
+    pub(super) quick_hellos: AtomicU8,
 }
 
 /// A pool with a silent connection in it is retired whole, for a new generation.
@@ -58,7 +58,7 @@ impl Mongo {
             pool: Mutex::new(pool),
             proven: watch::Sender::new(0),
             last_topology: Mutex::default(),
-            is_far: AtomicBool::default(),
+            quick_hellos: AtomicU8::default(),
         }
     }
 

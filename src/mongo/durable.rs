@@ -25,14 +25,16 @@ pub fn has_cluster_time(reply: &RawDocument) -> bool {
 }
 
 impl Mongo {
+    /// A busy server nearby is slow now and then, and a distant one always.
     pub fn is_far(&self) -> bool {
-        self.is_far.load(Relaxed)
+        self.quick_hellos.load(Relaxed) == 0
     }
 
     pub async fn topology(&self, deadline: Duration) -> Result<Topology, Error> {
         let asked = Instant::now();
         let hello = self.run(doc! {"hello": 1}, deadline).await?;
-        self.is_far.store(asked.elapsed() > FAR, Relaxed);
+        let history = self.quick_hellos.load(Relaxed) << 1 | u8::from(asked.elapsed() <= FAR);
+        self.quick_hellos.store(history, Relaxed);
         let topology = match hello.get_str("msg") {
             Ok("isdbgrid") => Topology::Sharded,
             _ if hello.contains_key("setName") => Topology::ReplicaSet,

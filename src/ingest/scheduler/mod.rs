@@ -128,10 +128,12 @@ impl<W: Writer> Driver<W> {
             let now = Instant::now();
             let writes = self.under_way.values();
             let recent = writes.filter(|write| now - write.started < SLOW).count();
-            if recent >= EAGER_WRITES && !(self.writer.is_far() && self.queues.has_full_batch()) {
+            let is_far = self.writer.is_far();
+            if recent >= EAGER_WRITES && !(is_far && self.queues.has_full_batch()) {
                 return;
             }
-            let Some((write, batch)) = self.queues.next_write(self.writer.may_refuse()) else {
+            let Some((write, batch)) = self.queues.next_write(self.writer.may_refuse(), is_far)
+            else {
                 return;
             };
             let (writer, number) = (self.writer.clone(), write.number);

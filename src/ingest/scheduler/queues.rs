@@ -113,15 +113,16 @@ impl Queues {
         }
     }
 
+    /// As much as a write to a nearby database takes.
     pub fn has_full_batch(&self) -> bool {
-        self.ready.len() >= self.settings.batch_size
+        self.ready.len() >= self.settings.batch_size(false)
     }
 
     /// Takes ready keys until the batch is full.
-    pub fn next_write(&mut self, may_refuse: bool) -> Option<(Write, Batch)> {
+    pub fn next_write(&mut self, may_refuse: bool, is_far: bool) -> Option<(Write, Batch)> {
         let started = Instant::now();
         let (mut runs, mut changes, mut suspects) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut records, mut weight, mut limit) = (0, 0, self.settings.batch_size);
+        let (mut records, mut weight, mut limit) = (0, 0, self.settings.batch_size(is_far));
         while let Some((input, key)) = self.ready.pop() {
             let Some(queue) = self.keys.get_mut(&key) else {
                 continue;

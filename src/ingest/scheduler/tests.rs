@@ -130,7 +130,7 @@ async fn under_any_faults_only_bad_records_are_refused_and_each_key_keeps_its_or
     for seed in 0..64 {
         let mut random = Rng::with_seed(seed);
         let settings = WorkerSettings {
-            batch_size: random.choice([1, 7, 500]).unwrap(),
+            batch_size: random.choice([1, 7, 500]),
             ..WorkerSettings::default()
         };
         let rig = Rig::new(seed, settings);
@@ -332,7 +332,11 @@ async fn a_hot_name_takes_few_writes_under_a_validator_even_if_it_is_refused() {
 
 #[tokio::test(start_paused = true)]
 async fn a_backlog_on_one_input_holds_up_no_other() {
-    let rig = Rig::plain();
+    let settings = WorkerSettings {
+        batch_size: Some(500),
+        ..WorkerSettings::default()
+    };
+    let rig = Rig::new(0, settings);
     let backlog = (0..20_000).map(|n| rig.record(&n.to_string(), "1", None));
     let _backlog = rig.submit_all(0, backlog.collect());
     sleep(Duration::from_millis(1)).await;
