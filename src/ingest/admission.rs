@@ -39,16 +39,15 @@ fn with_envelope<T>(content: &Content, read: impl FnOnce(Envelope) -> T) -> T {
     })
 }
 
-/// Inflates to at most `max_bytes`, and keeps only the first records, up to `max_weight`.
+/// Keeps only the first records, up to `max_weight`.
 fn validate(
-    content: Arc<Content>,
+    (content, body): (Arc<Content>, Result<Json, Rejection>),
     decoder: &Decoder,
-    (max_bytes, max_weight): (usize, usize),
+    max_weight: usize,
     dropped: &DroppedFields,
 ) -> Result<Valid, Rejection> {
-    let body = decoder.parse(&content.body, content.labels(), max_bytes)?;
-    let read =
-        |envelope: Envelope| decoder.validate(&body, envelope, max_weight, |n| dropped.log_once(n));
+    let body = body?;
+    let read = |e: Envelope| decoder.validate(&body, e, max_weight, |name| dropped.log_once(name));
     Ok(Valid {
         decoded: with_envelope(&content, read)?,
         content,
@@ -117,20 +116,30 @@ impl Admission {
             return Ok((Err(rejection), None));
         }
         if message.size <= self.budget.small_body {
-            let limits = (self.budget.small_body, self.budget.slice);
-            match validate(message.load().await?, decoder, limits, &self.dropped) {
-                // It may only have inflated to more than a small body.
-                Err(rejection) if rejection.reason == Reason::TooLarge => {}
-                result => return Ok((result, None)),
+            let content = message.load().await?;
+            let body = decoder.parse(&content.body, content.labels(), self.budget.small_body);
+            // Otherwise it may only have inflated to more than a small body.
+            if !body
+                .as_ref()
+                .is_err_and(|why| why.reason == Reason::TooLarge)
+            {
+                let valid = validate((content, body), decoder, self.budget.slice, &self.dropped);
+                return Ok((valid, None));
             }
         }
         credit.give_back();
         let turn = self.large_turn.clone().lock_owned().await;
         let (content, decoder) = (message.load().await?, decoder.clone());
-        let (limits, dropped) = ((usize::MAX, self.budget.records / 2), self.dropped.clone());
+        let (max_weight, dropped) = (self.budget.records / 2, self.dropped.clone());
         // On another thread, to keep probes and heartbeats going. The turn goes along, since that
         // thread goes on if this task is dropped.
-        let work = move || (validate(content, &decoder, limits, &dropped), Some(turn));
+        let work = move || {
+            let body = decoder.parse(&content.body, content.labels(), usize::MAX);
+            (
+                validate((content, body), &decoder, max_weight, &dropped),
+                Some(turn),
+            )
+        };
         Ok(spawn_blocking(work).await?)
     }
 

@@ -12,6 +12,8 @@ pub struct Budget {
     pub messages: usize,
     /// For the records in the scheduler.
     pub records: usize,
+    /// For the dead letters that are being published. A larger letter takes all of it.
+    pub letters: usize,
     /// What a consumer task takes of `records` in one turn.
     pub slice: usize,
     /// A task decodes a body up to this size by itself. Of larger ones, one at a time is decoded.
@@ -22,6 +24,7 @@ impl Budget {
     pub const DEFAULT: Self = Self {
         messages: 32 << 20,
         records: 32 << 20,
+        letters: 8 << 20,
         slice: 256 << 10,
         small_body: 64 << 10,
     };

@@ -21,7 +21,7 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 struct Consumer<'a> {
     intake: &'a Intake,
-    bound: Condition,
+    binding: Condition,
     hold_off: HoldOff,
     /// Each input's warnings are logged once, by its first task.
     has_warned: bool,
@@ -31,11 +31,11 @@ pub async fn run(
     intake: Arc<Intake>,
     task: usize,
     subscribed: Condition,
-    bound: Condition,
+    binding: Condition,
 ) -> anyhow::Result<()> {
     let mut consumer = Consumer {
         intake: &intake,
-        bound,
+        binding,
         hold_off: HoldOff::default(),
         has_warned: task > 0,
     };
@@ -47,6 +47,9 @@ pub async fn run(
             Ok((subscription, terms)) => {
                 let queue = intake.broker().queue_name(Queue::Work).as_str();
                 info!(input, queue, "consuming");
+                if terms.is_one_at_a_time {
+                    info!(input, "taking the messages that went back one at a time");
+                }
                 subscribed.holds();
                 intake
                     .totals()
@@ -58,7 +61,7 @@ pub async fn run(
                 let mut session = Session::new(&intake, &subscription, terms);
                 let ended = tokio::select! {
                     ended = session.run() => ended,
-                    never = upkeep(&intake, &subscription.connection, &consumer.bound) => match never {},
+                    never = upkeep(&intake, &subscription.connection, &consumer.binding) => match never {},
                 };
                 match ended {
                     Ok(()) => consumer.hold_off.after_drain(),
@@ -90,7 +93,7 @@ impl Consumer<'_> {
         let connection = Connection::open(intake.broker(), "consumer").await?;
         // First of all, so that what producers send is kept even while MongoDB is down.
         connection.ensure(Queue::Work).await?;
-        report_binding(connection.bind().await, &self.bound);
+        report_binding(connection.bind().await, &self.binding);
 
         let queue = connection.describe(Queue::Work).await;
         for finding in queue
@@ -135,7 +138,7 @@ impl Consumer<'_> {
         let terms = tokio::select! {
             biased;
             waited = waiting => waited?,
-            never = upkeep(intake, &connection, &self.bound) => match never {},
+            never = upkeep(intake, &connection, &self.binding) => match never {},
         };
         let prefetch = if terms.is_one_at_a_time {
             1
@@ -149,11 +152,11 @@ impl Consumer<'_> {
 
 /// Exports the queues' depths, and binds again: deleting an exchange takes its bindings with it,
 /// and tells no consumer. What is already in the queue is consumed all the same.
-async fn upkeep(intake: &Intake, connection: &Connection, bound: &Condition) -> Infallible {
+async fn upkeep(intake: &Intake, connection: &Connection, binding: &Condition) -> Infallible {
     let metrics = &intake.metrics;
     loop {
         tokio::time::sleep(UPKEEP_INTERVAL).await;
-        report_binding(connection.bind().await, bound);
+        report_binding(connection.bind().await, binding);
         for (queue, gauge) in [
             (Queue::Work, &metrics.work_depth),
             (Queue::Dead, &metrics.dead_depth),
@@ -165,10 +168,10 @@ async fn upkeep(intake: &Intake, connection: &Connection, bound: &Condition) -> 
     }
 }
 
-fn report_binding(outcome: Result<(), amqp::Error>, bound: &Condition) {
+fn report_binding(outcome: Result<(), amqp::Error>, binding: &Condition) {
     match outcome {
-        Ok(()) => bound.holds(),
-        Err(refusal @ amqp::Error::Broker { .. }) => bound.fails(refusal),
+        Ok(()) => binding.holds(),
+        Err(refusal @ amqp::Error::Broker { .. }) => binding.fails(refusal),
         // The answer can be behind large deliveries, and a lost connection is reported elsewhere.
         Err(_) => {}
     }

@@ -8,6 +8,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until};
 
 use super::Intake;
+use super::budget::Budget;
 use super::message_log::RejectLog;
 use crate::amqp::{self, Message, Publisher, Queue, Reject, Trace, WINDOW_BYTES};
 use crate::backoff::Backoff;
@@ -136,10 +137,11 @@ impl Task<'_> {
             bytes += request.reject.message.size;
             bytes <= WINDOW_BYTES
         });
-        let (fitting, intake) = (fitting.count(), self.intake);
-        let is_large = fitting == 0 && !queue.is_empty();
-        let requests: Vec<_> = queue.drain(..fitting.max(is_large.into())).collect();
-        let _turn = OptionFuture::from(is_large.then(|| intake.shared.large_letter.lock())).await;
+        let (count, intake) = (fitting.count().max(1).min(queue.len()), self.intake);
+        let requests: Vec<_> = queue.drain(..count).collect();
+        let bytes: usize = requests.iter().map(|r| r.reject.message.size).sum();
+        let share = bytes.min(Budget::DEFAULT.letters) as u32;
+        let _share = intake.shared.room_for_letters.acquire_many(share).await;
 
         let (mut letters, mut sent, mut all_taken) = (Vec::new(), Vec::new(), true);
         for request in requests {

@@ -69,7 +69,7 @@ impl HoldOff {
         {
             let fingerprint = held.message.fingerprint().await.ok();
             match &mut held.wait {
-                // A server that works stores or refuses each record in the end.
+                // This needs no other way out, since a server that works gives each record a verdict.
                 Wait::Write(verdict) => {
                     // With no verdict, some of its records were still waiting for memory.
                     if verdict.is_terminated() || verdict.await.is_err() {

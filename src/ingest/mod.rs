@@ -15,7 +15,7 @@ mod writer;
 
 use std::sync::Arc;
 
-use tokio::sync::Mutex;
+use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
@@ -48,8 +48,8 @@ struct Shared {
     ingest: Arc<Ingest>,
     spool: Arc<Spool>,
     admission: Admission,
-    /// Only one input at a time has a large dead letter in memory.
-    large_letter: Mutex<()>,
+    /// What is left of the dead letters' share of the budget.
+    room_for_letters: Semaphore,
     /// Holds while MongoDB takes writes.
     writable: Condition,
     /// No further messages are asked for.
@@ -124,7 +124,7 @@ impl Ingest {
             ingest: ingest.clone(),
             spool: settings.spool(),
             admission: Admission::new(Budget::DEFAULT, scheduler, ingest.metrics.clone()),
-            large_letter: Mutex::default(),
+            room_for_letters: Semaphore::new(Budget::DEFAULT.letters),
             writable,
             stop: stop.clone(),
             wind_down: CancellationToken::new(),

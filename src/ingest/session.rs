@@ -62,23 +62,22 @@ impl<'a> Session<'a> {
     }
 
     /// `Ok` after a drain, once all work that was begun is acked. A session that takes one message
-    /// at a time drains by itself after as many as a usual one holds.
+    /// at a time drains by itself at the first that has not been delivered before.
     pub async fn run(&mut self) -> anyhow::Result<()> {
         let (intake, subscription) = (self.intake, self.subscription);
         // Unbounded, because the prefetch limits the messages, and the spool their bytes.
         let (for_admission, to_admit) = mpsc::unbounded_channel::<(Message, Reply)>();
         let (for_settling, to_settle) = mpsc::unbounded_channel();
         let stop = intake.shared.stop.child_token();
-        let mut left = (self.terms.is_one_at_a_time).then(|| intake.prefetch());
+        let is_one_at_a_time = self.terms.is_one_at_a_time;
         let own_stop = stop.clone();
         let pass_on = move |ticket: Ticket| {
             let (reply, verdict) = oneshot::channel();
             let _ = for_admission.send((ticket.message.clone(), reply));
-            let _ = for_settling.send(Pending::new(ticket, verdict));
-            left = left.map(|left| left.saturating_sub(1));
-            if left == Some(0) {
+            if is_one_at_a_time && !ticket.message.redelivered {
                 own_stop.cancel();
             }
+            let _ = for_settling.send(Pending::new(ticket, verdict));
         };
         let finish = async {
             let admitting = (intake.shared.admission).run(intake.place, &intake.decoder, to_admit);

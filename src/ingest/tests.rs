@@ -31,6 +31,7 @@ const BUDGET: Budget = Budget {
     records: 48 << 10,
     slice: 2 << 10,
     small_body: 1500,
+    ..Budget::DEFAULT
 };
 const PREFETCH: usize = 20;
 const CONSUMER_TIMEOUT: Duration = Duration::from_secs(40);

@@ -15,8 +15,9 @@ use crate::mongo::{self, MongoConfig, UNAUTHORIZED, Verb};
 pub const BEAT_INTERVAL: Duration = Duration::from_secs(10);
 /// A replica that ran a minute ago had its last beat up to an interval before that.
 const RECENT: Duration = BEAT_INTERVAL.saturating_add(Duration::from_mins(1));
-/// Unauthorized, DocumentValidationFailure and CommandNotSupportedOnView
-const NOT_OURS: [i32; 3] = [UNAUTHORIZED, 121, 166];
+/// Unauthorized, DocumentValidationFailure, CommandNotSupportedOnView, and AtlasError, with which
+/// Atlas denies access on some tiers
+const NOT_OURS: [i32; 4] = [UNAUTHORIZED, 121, 166, 8000];
 
 pub struct Heartbeat {
     locks: Locks,
@@ -73,7 +74,8 @@ impl Heartbeat {
             // Without it, two beats in one millisecond would change nothing.
             "beats": {"$add": [{"$ifNull": ["$beats", 0_i64]}, 1]},
         };
-        let upsert = [doc! {"q": {"_id": name}, "u": [{"$set": fields}], "upsert": true}];
+        let upsert =
+            [doc! {"q": {"_id": &name, "name": &name}, "u": [{"$set": fields}], "upsert": true}];
         let written =
             mongo.bulk_within(DEADLINE, Verb::Update, self.locks.collection_name(), upsert);
         written.await?.without_errors().map(drop)

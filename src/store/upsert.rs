@@ -35,9 +35,14 @@ impl BatchWrite<'_> {
 
         self.try_upserts(&again).await?;
         for of_key in self.by_key(&again) {
-            let is_new =
+            let is_first_refusal =
                 |place: &usize| self.refusal(*place).is_some() && !refused_once.contains(place);
-            self.defer(&of_key[of_key.iter().position(is_new).unwrap_or(of_key.len())..]);
+            self.defer(
+                &of_key[of_key
+                    .iter()
+                    .position(is_first_refusal)
+                    .unwrap_or(of_key.len())..],
+            );
         }
         for of_key in too_large {
             // Alone, because the same code also means that a command or its reply is too large.
@@ -131,13 +136,12 @@ impl BatchWrite<'_> {
         let (of_unordered, of_ordered) = (of_unordered?, of_ordered?);
         let tried = of_ordered.errors.first().map(|error| error.index + 1);
         let is_stale = |place| needs_read && !conflicts.contains(&place);
-        self.take_upserts(&unordered, of_unordered, is_stale);
+        self.take_upserts(&unordered, of_unordered, is_stale)?;
         self.take_upserts(
             &ordered[..tried.unwrap_or(ordered.len())],
             of_ordered,
             is_stale,
-        );
-        Ok(())
+        )
     }
 
     /// A reply ends at 16 MB, so this reads again until no further document turns up.
@@ -165,8 +169,11 @@ impl BatchWrite<'_> {
         places: &[usize],
         written: Written,
         is_stale: impl Fn(usize) -> bool,
-    ) {
+    ) -> Result<(), Error> {
         let (mut done, _) = written.partition(places);
+        if written.n < done.len() {
+            return Err(Error::Unconfirmed("some upserts have no result".into()));
+        }
         for &index in &written.upserted {
             self.outcomes[places[index]] = Outcome::Inserted;
         }
@@ -183,5 +190,6 @@ impl BatchWrite<'_> {
             }
             self.outcomes[place] = Outcome::Failed(failure.into());
         }
+        Ok(())
     }
 }

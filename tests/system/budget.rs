@@ -39,7 +39,6 @@ async fn one_inputs_rejects_that_fill_the_room_cost_another_input_no_delivery() 
 #[tokio::test]
 async fn messages_that_went_back_for_lack_of_room_are_taken_one_at_a_time_and_then_as_usual() {
     let mut scene = Scene::new().await.with("worker.max_spool_bytes", "0");
-    scene.set("worker.prefetch", "50");
     scene.declare_quorum(&scene.name, 1).await;
     let network = scene.proxy_mongo().await;
     let worker = scene.worker().await;
@@ -62,7 +61,7 @@ async fn messages_that_went_back_for_lack_of_room_are_taken_one_at_a_time_and_th
     network.heal();
     worker.acks(45).await;
 
-    scene.publish(good(0..5)).await;
+    scene.publish(good(0..1)).await;
     until("it subscribes as usual", async || {
         worker.log().matches("\"consuming\"").count() == 3
     })

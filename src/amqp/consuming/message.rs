@@ -105,8 +105,8 @@ pub(in crate::amqp) fn encode(properties: &BasicProperties) -> io::Result<Vec<u8
 
 impl Message {
     /// Stores the content in memory or on disk. If neither has room, retries for `WAIT_FOR_ROOM`,
-    /// since each ack frees some. A message that `is_only` one of its consumer stays in memory
-    /// regardless, so that what other consumers hold cannot stop this one.
+    /// since each ack frees some. If `is_only` says that its consumer holds no other message, it
+    /// stays in memory regardless, so that what other consumers hold cannot stop this one.
     pub async fn keep(
         content: Content,
         redelivered: bool,

@@ -5,6 +5,8 @@
 //! refused only when it has failed and the control has succeeded for `ROUNDS` rounds running. A
 //! server that fails any share p of all writes at random does that with a chance of (p(1 − p))¹⁰,
 //! which is under one in a million.
+//!
+//! A key's `Retry` shapes its next write, and `Blames` holds what all keys have shown about a code.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -176,10 +178,11 @@ pub fn decide(
     };
 
     let retry = &mut decision.retry;
-    let is_unknown = failure.class == Class::Unknown && !is_permanent(failure);
-    if is_unknown {
-        // A later record that was written can make this one lose, and so pass without being valid.
-        retry.doubt = (!open.iter().any(Outcome::is_stored)).then_some(Doubt {
+    if failure.class == Class::Unknown && !is_permanent(failure) {
+        // If a later record has stored a newer value, this one's invalid value is no longer written.
+        // Its success would then say nothing about the server.
+        let is_overtaken = open.iter().any(Outcome::is_stored);
+        retry.doubt = (failure.code != 0 && !is_overtaken).then_some(Doubt {
             code: failure.code,
             records: if attempt.is_folded { open.len() } else { 1 },
         });
@@ -188,14 +191,19 @@ pub fn decide(
     }
     let blame = blames.of(failure.code, attempt.now);
     let back_off = || Next::BackOff(Trouble::Server(failure.detail.clone()));
+    let smaller_batch = Some(attempt.batch_records.div_ceil(PARTS));
     decision.next = match failure.class {
         Class::Server => back_off(),
         _ if blame == Some(Blame::Server) && !is_permanent(failure) => {
-            (retry.state, retry.max_batch) = (State::Clear, None);
+            retry.state = State::Clear;
+            // A record can still cause the same code, and must not fail its neighbours with it.
+            if failure.class == Class::Batch || failure.may_be_shared {
+                retry.max_batch = smaller_batch;
+            }
             back_off()
         }
         Class::Batch => {
-            retry.max_batch = Some(attempt.batch_records.div_ceil(PARTS));
+            retry.max_batch = smaller_batch;
             AT_ONCE
         }
         _ if attempt.is_folded => {
@@ -232,7 +240,7 @@ fn after_progress(mut retry: Retry, fates: Vec<Fate>) -> Decision {
         _ => None,
     });
     let streak = refusals.clone().flatten().count();
-    let is_full = refusals.flatten().any(|failure| failure.is_too_large());
+    let is_document_full = refusals.flatten().any(|failure| failure.is_too_large());
     let is_all_refused = streak > 0 && streak + held == fates.len();
     if held < fates.len() {
         retry.max_batch = None;
@@ -240,8 +248,8 @@ fn after_progress(mut retry: Retry, fates: Vec<Fate>) -> Decision {
     retry.state = match () {
         () if fates.is_empty() => retry.state,
         // Independent statements would each cost the server a full document's size.
-        () if is_full && held == 0 => State::Unfolded { streak: 0 },
-        () if is_all_refused && !is_full => State::Unfolded {
+        () if is_document_full && held == 0 => State::Unfolded { streak: 0 },
+        () if is_all_refused && !is_document_full => State::Unfolded {
             streak: retry.streak() + streak,
         },
         () if held > 0 => State::Shortened {
@@ -258,7 +266,8 @@ fn after_progress(mut retry: Retry, fates: Vec<Fate>) -> Decision {
 }
 
 /// Starts or continues the trial of the records that have just failed with an unknown error.
-/// `wait` is the least time that it takes, unless its code has been found to be records' fault.
+/// `wait` is the least time that it takes. It is `None` for a code that has lately refused a record,
+/// and the rounds then have no pause either.
 fn after_round(
     decision: &mut Decision,
     failure: &Arc<Failure>,

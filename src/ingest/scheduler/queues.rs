@@ -193,15 +193,17 @@ impl Queues {
                 continue;
             };
             let stored = theirs.iter().take_while(|outcome| outcome.is_stored());
-            let records = if run.is_folded { run.jobs.len() } else { 1 };
-            stored.clone().for_each(|o| self.count(o, records as u64));
+            let per_change = if run.is_folded { run.jobs.len() } else { 1 };
+            stored
+                .clone()
+                .for_each(|o| self.count(o, per_change as u64));
             let mut delay = Duration::ZERO;
             if queue.setback.is_none() && stored.count() == changes {
                 run.jobs.drain(..).for_each(|job| job.settle(Ok(())));
             } else {
                 let each = theirs
                     .iter()
-                    .flat_map(|o| std::iter::repeat_n(o.clone(), records));
+                    .flat_map(|o| std::iter::repeat_n(o.clone(), per_change));
                 let setback = queue.setback.get_or_insert_default();
                 let attempt = Attempt {
                     outcomes: &Vec::from_iter(each),
@@ -224,7 +226,8 @@ impl Queues {
                         (delay, Some(trouble))
                     }
                 };
-                setback.held = (run.jobs.len() + queue.jobs.len()) * usize::from(!delay.is_zero());
+                let left = run.jobs.len() + queue.jobs.len();
+                setback.held = if delay.is_zero() { 0 } else { left };
                 has_retries |= !run.jobs.is_empty();
             }
             for mut job in run.jobs.into_iter().rev() {

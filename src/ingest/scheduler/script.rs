@@ -31,7 +31,7 @@ pub enum Pattern {
     EverySecondCommand,
 }
 
-/// Refuses the sources `refused`, `odd` and `huge`, each in its own way.
+/// Refuses the sources `refused`, `odd`, `huge` and `poison`, each in its own way.
 pub struct Script {
     rules: Rules,
     random: Rng,
@@ -111,6 +111,8 @@ impl Script {
         self.commands += 1;
         if batch.changes.iter().any(|c| mentions(&c.record, "huge")) {
             return vec![failed([Class::Batch, Class::Permanent][is_alone], 10334); count];
+        } else if batch.changes.iter().any(|c| mentions(&c.record, "poison")) {
+            return vec![failed([Class::Batch, Class::Unknown][is_alone], ODD_CODE); count];
         }
         let is_cut = self.random.f64() < self.outage_share;
         let end = if is_cut {

@@ -240,6 +240,27 @@ async fn a_code_that_a_stored_record_once_failed_with_refuses_nothing_for_ten_mi
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_record_that_fails_whole_commands_with_the_servers_code_holds_up_no_other() {
+    let rig = Rig::plain();
+    rig.script().code = ODD_CODE;
+    rig.script().pattern = Pattern::RealChanges(1.0);
+    let mut first = rig.submit("first", "1");
+    assert_eq!(is_refused(&mut first, MOMENT).await, None);
+    rig.script().pattern = Pattern::Never;
+    first.await.unwrap().unwrap();
+
+    let mut poison = rig.submit("a", "poison");
+    let mut good = rig.submit_all(
+        0,
+        (0..99)
+            .map(|n| rig.record(&n.to_string(), "1", None))
+            .collect(),
+    );
+    assert_eq!(is_refused(&mut good, 5 * MOMENT).await, Some(false));
+    assert_eq!(is_refused(&mut poison, 3 * LONG).await, Some(true));
+}
+
+#[tokio::test(start_paused = true)]
 async fn while_nothing_else_is_written_ten_messages_a_minute_are_refused() {
     let rig = Rig::plain();
     let odd = |name: usize| rig.record(&name.to_string(), "odd", None);
