@@ -3,13 +3,14 @@
 use itertools::Itertools;
 use mongodb::bson::{DateTime, RawDocument, RawDocumentBuf, rawdoc};
 
+use super::document::Indexed;
 use super::rule::Conflict;
 use super::sources::{BY_SOURCE, CHANGED_AT, derived};
 use super::{Field, Record, Rules, Update, document, stored};
 
 impl Update {
-    fn is_stored_in(&self, document: &RawDocument, field: &Field) -> bool {
-        field.read(document).is_ok_and(|stored| {
+    fn is_stored_in(&self, document: &Indexed, field: &Field) -> bool {
+        field.read_indexed(document).is_ok_and(|stored| {
             field.merge(stored, self) == Ok(None) && self.stamp_to_store <= stored.stamp
         })
     }
@@ -35,18 +36,22 @@ impl Record {
     /// Whether merging it would leave the document as it is.
     pub fn is_stored_in(&self, company: &RawDocument, rules: &Rules) -> bool {
         let updates = || (self.updates.iter()).map(|update| (update, &rules.table[update.row]));
+        let indexed = Indexed::new(company);
         let is_in_company = |(update, field): (&Update, &Field)| match derived::value(
             company,
             field,
             &rules.sources,
         ) {
-            None => update.is_stored_in(company, field),
+            None => update.is_stored_in(&indexed, field),
             Some(value) => {
                 field.value(company) == Some((&value).into())
                     && update.stamp_to_store <= stored::stamp(company, field)
             }
         };
-        let is_in = |said| updates().all(|(u, f)| !f.is_remembered() || u.is_stored_in(said, f));
+        let is_in = |said| {
+            let said = Indexed::new(said);
+            updates().all(|(u, f)| !f.is_remembered() || u.is_stored_in(&said, f))
+        };
         let mut speakers = rules.sources.speaking(self.speakers);
         updates().all(is_in_company) && speakers.all(|s| s.said(company).is_some_and(is_in))
     }

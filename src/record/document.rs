@@ -1,7 +1,33 @@
 //! Changes a document in its raw form, which takes a tenth of the memory of a parsed one.
 
-use mongodb::bson::raw::CStr;
+use std::collections::HashMap;
+
+use mongodb::bson::error::Error;
+use mongodb::bson::raw::{CStr, RawElement};
 use mongodb::bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+
+/// A document's fields by name. A raw document is searched from its start for each, which for all of
+/// a wide one takes quadratic time.
+pub struct Indexed<'a>(Result<HashMap<&'a str, RawElement<'a>>, Error>);
+
+impl<'a> Indexed<'a> {
+    pub fn new(document: &'a RawDocument) -> Self {
+        let elements = Result::<Vec<_>, _>::from_iter(document.iter_elements());
+        // Of two fields with one name, the first counts.
+        let named = |all: Vec<RawElement<'a>>| {
+            all.into_iter()
+                .rev()
+                .map(|e| (e.key().as_str(), e))
+                .collect()
+        };
+        Self(elements.map(named))
+    }
+
+    pub fn get(&self, name: &str) -> Result<Option<RawBsonRef<'a>>, Error> {
+        let fields = self.0.as_ref().map_err(Clone::clone)?;
+        fields.get(name).map(RawElement::value).transpose()
+    }
+}
 
 /// Sets the value at a path, unless a parent is neither an object nor null.
 pub fn set<'a>(

@@ -7,6 +7,7 @@ use mongodb::bson::raw::{CStr, CString};
 use mongodb::bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawbson};
 use regex::Regex;
 
+use super::document::Indexed;
 use super::order::Ordered;
 use super::rule::{Conflict, Rule, Stored, literal};
 use super::{SOURCE, Update, ValueType, document};
@@ -59,13 +60,21 @@ impl Field {
 
     /// Anything but a date counts as no stamp.
     pub fn read<'a>(&self, document: &'a RawDocument) -> Result<Stored<'a>, Conflict> {
-        let stamp = self.stamp.as_ref().map(|path| path.get(document));
+        self.read_with(|path| path.get(document))
+    }
+
+    pub fn read_indexed<'a>(&self, document: &Indexed<'a>) -> Result<Stored<'a>, Conflict> {
+        self.read_with(|path| path.get_indexed(document))
+    }
+
+    fn read_with<'a>(
+        &self,
+        get: impl Fn(&FieldPath) -> Result<Option<RawBsonRef<'a>>, Conflict>,
+    ) -> Result<Stored<'a>, Conflict> {
+        let stamp = self.stamp.as_ref().map(&get).transpose()?;
         Ok(Stored {
-            value: self.path.get(document)?,
-            stamp: stamp
-                .transpose()?
-                .flatten()
-                .and_then(RawBsonRef::as_datetime),
+            value: get(&self.path)?,
+            stamp: stamp.flatten().and_then(RawBsonRef::as_datetime),
         })
     }
 
@@ -188,12 +197,27 @@ impl FieldPath {
 
     /// A parent that is null counts as missing, and any other that is no object is a conflict.
     pub fn get<'a>(&self, document: &'a RawDocument) -> Result<Option<RawBsonRef<'a>>, Conflict> {
-        let step = |parent, name: &CString| match parent {
-            Some(RawBsonRef::Document(fields)) => fields.get(name.as_str()).map_err(|_| Conflict),
-            None | Some(RawBsonRef::Null) => Ok(None),
-            Some(_) => Err(Conflict),
-        };
-        self.names.iter().try_fold(Some(document.into()), step)
+        self.names.iter().try_fold(Some(document.into()), child)
+    }
+
+    pub fn get_indexed<'a>(
+        &self,
+        document: &Indexed<'a>,
+    ) -> Result<Option<RawBsonRef<'a>>, Conflict> {
+        let (first, rest) = self.names.split_first().ok_or(Conflict)?;
+        let value = document.get(first.as_str()).map_err(|_| Conflict)?;
+        rest.iter().try_fold(value, child)
+    }
+}
+
+fn child<'a>(
+    parent: Option<RawBsonRef<'a>>,
+    name: &CString,
+) -> Result<Option<RawBsonRef<'a>>, Conflict> {
+    match parent {
+        Some(RawBsonRef::Document(fields)) => fields.get(name.as_str()).map_err(|_| Conflict),
+        None | Some(RawBsonRef::Null) => Ok(None),
+        Some(_) => Err(Conflict),
     }
 }
 

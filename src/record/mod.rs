@@ -81,7 +81,8 @@ impl Update {
 
 impl Record {
     pub fn update(&self, row: usize) -> Option<&Update> {
-        self.updates.iter().find(|update| update.row == row)
+        let place = self.updates.binary_search_by_key(&row, |update| update.row);
+        self.updates.get(place.ok()?)
     }
 
     /// Replaces the field's update, or adds it in its place.

@@ -1,5 +1,6 @@
 //! Puts the rules' expressions together into one update pipeline.
 
+use indexmap::IndexSet;
 use itertools::Itertools;
 use mongodb::bson::raw::CStr;
 use mongodb::bson::{DateTime, rawbson, rawdoc};
@@ -10,11 +11,13 @@ use crate::record::rule::conflict_error;
 use crate::record::sources::{CHANGED_AT, Source, Speakers, derived};
 use crate::record::{CREATED_AT, Field, FieldPath, Rules, UPDATED_AT, Update};
 
-/// A pipeline's stages, in their order.
+/// A pipeline's stages, in their order. The server allows only 200, so none is for a single field.
 #[derive(Default)]
 struct Stages {
-    /// These make the document fit for the rules, or fail.
-    guards: RawArrayBuf,
+    /// The fields that must be objects, or else the update fails.
+    parents: IndexSet<String>,
+    /// Removes what is no date from the places of stamps.
+    stamps: RawDocumentBuf,
     /// The rules share one stage, so that each sees the document as it was.
     rules: RawDocumentBuf,
     /// `prefer` and `current` see the subdocuments as the rules have left them.
@@ -30,14 +33,14 @@ pub fn pipeline(
     rules: &Rules,
     may_insert: bool,
 ) -> RawBson {
-    let (mut stages, now) = (Stages::default(), DateTime::now());
+    let (mut all, mut stages, now) = (RawArrayBuf::new(), Stages::default(), DateTime::now());
     if let Values::Many { lookup, .. } = values {
         let looked_up = RawDocumentBuf::from_iter([(LOOKED_UP, lookup)]);
-        stages.guards.push(rawdoc! {"$set": looked_up});
+        all.push(rawdoc! {"$set": looked_up});
         stages.rules.append(LOOKED_UP, "$$REMOVE");
     }
     if rules.sources.is_on() && (may_insert || stored.is_none_or(|d| rules.sources.is_new_to(d))) {
-        stages.guards.push(adopt(rules, now));
+        all.push(adopt(rules, now));
     }
     stages.merge(values, speakers, stored, rules, may_insert);
     if rules.timestamps {
@@ -50,7 +53,12 @@ pub fn pipeline(
         let said = stored.and_then(|stored| source.target(stored).ok());
         stages.remember(values, source, said, rules, now);
     }
-    let mut all = stages.guards;
+    if !stages.parents.is_empty() {
+        all.push(require_objects(&stages.parents));
+    }
+    if !stages.stamps.is_empty() {
+        all.push(rawdoc! {"$set": stages.stamps});
+    }
     all.push(rawdoc! {"$set": stages.rules});
     for set in [stages.derived, stages.times] {
         if !set.is_empty() {
@@ -101,14 +109,12 @@ impl Stages {
             }
         }
         let paths = updates.iter().map(|update| &rules.table[update.row].path);
-        for parent in paths.flat_map(|path| path.parents()).unique() {
-            self.guards.push(require_object(parent));
-        }
+        (self.parents).extend(paths.flat_map(|path| path.parents()).map(String::from));
         let stamped = updates.iter().filter(|update| is_stamped(update));
         let stamps = stamped.filter_map(|update| rules.table[update.row].stamp.as_ref());
         for stamp in stamps.unique_by(|stamp| stamp.as_str()) {
             if stored.is_none_or(|stored| has_odd_stamp(stored, stamp)) {
-                self.guards.push(drop_unless_date(stamp));
+                self.stamps.append(stamp, only_if_date(stamp));
             }
         }
     }
@@ -128,9 +134,7 @@ impl Stages {
         if !said.is_some_and(is_fit) {
             let paths = fields.clone().map(|(_, _, own)| &own.path);
             let paths = [&source.changed_at].into_iter().chain(paths);
-            for parent in paths.flat_map(|path| path.parents()).unique() {
-                self.guards.push(require_object(parent));
-            }
+            (self.parents).extend(paths.flat_map(|path| path.parents()).map(String::from));
         }
         for (place, update, own) in fields.clone() {
             let field = &rules.table[update.row];
@@ -144,7 +148,7 @@ impl Stages {
                 && is_stamped(update)
                 && said.is_none_or(|said| has_odd_stamp(said, stamp))
             {
-                self.guards.push(drop_unless_date(own_stamp));
+                self.stamps.append(own_stamp, only_if_date(own_stamp));
             }
         }
         let is_new = rawbson!({"$not": [{"$first": source.changed_at.reference()}]});
@@ -209,23 +213,26 @@ fn copy(paths: &[&FieldPath], depth: usize) -> RawDocumentBuf {
 }
 
 /// Whether the document holds anything but a date in place of this stamp.
-pub fn has_odd_stamp(stored: &RawDocument, stamp: &FieldPath) -> bool {
+fn has_odd_stamp(stored: &RawDocument, stamp: &FieldPath) -> bool {
     matches!(stamp.get(stored), Ok(Some(value)) if value.as_datetime().is_none())
 }
 
 /// Anything but a date counts as no stamp. Each expression costs the server time, so this is left
 /// out where a read has shown that it is not needed.
-fn drop_unless_date(stamp: &FieldPath) -> RawDocumentBuf {
+fn only_if_date(stamp: &FieldPath) -> RawBson {
     let is_date = rawbson!({"$eq": [{"$type": stamp.reference()}, "date"]});
-    let value = rawbson!({"$cond": [is_date, stamp.reference(), "$$REMOVE"]});
-    rawdoc! {"$set": RawDocumentBuf::from_iter([(stamp, value)])}
+    rawbson!({"$cond": [is_date, stamp.reference(), "$$REMOVE"]})
 }
 
 /// `$set` on a subfield would replace a parent that is a scalar, and go into one that is a list.
-fn require_object(parent: &str) -> RawDocumentBuf {
-    let is_fit =
-        rawbson!({"$in": [{"$type": format!("${parent}")}, ["object", "missing", "null"]]});
-    rawdoc! {"$replaceWith": {"$cond": [is_fit, "$$ROOT", conflict_error(parent, "an object")]}}
+fn require_objects(parents: &IndexSet<String>) -> RawDocumentBuf {
+    let branch = |parent: &String| {
+        let is_fit =
+            rawbson!({"$in": [{"$type": format!("${parent}")}, ["object", "missing", "null"]]});
+        rawbson!({"case": {"$not": [is_fit]}, "then": conflict_error(parent, "an object")})
+    };
+    let branches: RawArrayBuf = parents.iter().map(branch).collect();
+    rawdoc! {"$replaceWith": {"$switch": {"branches": branches, "default": "$$ROOT"}}}
 }
 
 /// An upsert gives a new document its `_id` only after the pipeline has run.

@@ -8,10 +8,11 @@ use mongodb::bson::raw::{CStr, CString, cstr};
 use mongodb::bson::{DateTime, rawdoc};
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
-use super::pipeline::{has_odd_stamp, pipeline};
+use super::pipeline::pipeline;
 use super::values::Values;
+use crate::record::document::Indexed;
 use crate::record::sources::{BY_SOURCE, CHANGED_AT, Speakers};
-use crate::record::{CREATED_AT, Record, Rules, UPDATED_AT, Update};
+use crate::record::{CREATED_AT, FieldPath, Record, Rules, UPDATED_AT, Update};
 
 fn key_filter(record: &Record, rules: &Rules) -> RawDocumentBuf {
     let parts = record.key.iter().map(String::as_str);
@@ -97,10 +98,10 @@ pub struct Remainder<'a> {
     record: &'a Record,
     stored: &'a RawDocument,
     updates: Vec<Update>,
-    /// What was read of each source that the record speaks for.
-    subdocuments: Vec<&'a RawDocument>,
     /// A stored value does not have the shape that its rule gives it.
     has_conflict: bool,
+    /// Something other than a date stands in the place of a stamp.
+    has_odd_stamp: bool,
 }
 
 /// What the documents of one multi-update must have in common.
@@ -119,10 +120,14 @@ impl<'a> Remainder<'a> {
         let speakers = rules.sources.speaking(record.speakers);
         let subdocuments = Result::<Vec<_>, _>::from_iter(speakers.map(|s| s.target(stored)));
         let mut has_conflict = subdocuments.is_err();
-        let subdocuments = subdocuments.unwrap_or_default();
-        let mut needed_by = |document: &RawDocument, update: &Update| {
+        let subdocuments = Vec::from_iter(subdocuments.into_iter().flatten().map(Indexed::new));
+        let (company, mut has_odd_stamp) = (Indexed::new(stored), false);
+        let mut needed_by = |document: &Indexed, update: &Update| {
             let field = &rules.table[update.row];
-            let read = field.read(document);
+            let read = field.read_indexed(document);
+            let is_there = |path: &FieldPath| matches!(path.get_indexed(document), Ok(Some(_)));
+            has_odd_stamp |= read.as_ref().is_ok_and(|read| read.stamp.is_none())
+                && field.stamp.as_ref().is_some_and(is_there);
             has_conflict |= !read.as_ref().is_ok_and(|read| field.accepts(*read));
             match read.ok().and_then(|read| read.value) {
                 Some(value) if !has_conflict => (field.rule.remainder)(field, value, update),
@@ -130,7 +135,7 @@ impl<'a> Remainder<'a> {
             }
         };
         let remainder = |update: &Update| {
-            let (field, needed) = (&rules.table[update.row], needed_by(stored, update));
+            let (field, needed) = (&rules.table[update.row], needed_by(&company, update));
             if !rules.sources.is_on() {
                 return needed;
             } else if !field.is_remembered() {
@@ -145,8 +150,8 @@ impl<'a> Remainder<'a> {
             record,
             stored,
             updates: record.updates.iter().filter_map(remainder).collect(),
-            subdocuments,
             has_conflict,
+            has_odd_stamp,
         }
     }
 
@@ -156,15 +161,16 @@ impl<'a> Remainder<'a> {
         let time = self.updates.iter().find_map(|update| update.stamp);
         let is_usual = |update: &Update| {
             let field = &rules.table[update.row];
-            let mut documents = self.subdocuments.iter().chain([&self.stored]);
-            let is_odd = |path| documents.any(|document| has_odd_stamp(document, path));
             // Folded records can leave each field with a stamp of its own.
             update.stamp == field.stamp.as_ref().and(time)
                 && update.stamp_to_store == field.own_stamp().and(time)
-                && !field.stamp.as_ref().is_some_and(is_odd)
         };
         let has_object_id = self.stored.get_object_id("_id").is_ok();
-        if self.has_conflict || !has_object_id || !self.updates.iter().all(is_usual) {
+        if self.has_conflict
+            || self.has_odd_stamp
+            || !has_object_id
+            || !self.updates.iter().all(is_usual)
+        {
             return None;
         }
         let cannot_sit_out = |&row: &usize| {

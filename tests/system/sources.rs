@@ -513,3 +513,25 @@ async fn under_random_rules_the_server_agrees_with_memory_on_unstamped_records()
         0
     );
 }
+
+#[tokio::test]
+async fn a_wide_record_of_many_sources_stays_within_the_servers_limit_on_stages() {
+    let mut scene = Scene::new().await;
+    let (fields, sources) = (0..120, ["a", "b", "c"]);
+    let rules = fields
+        .clone()
+        .map(|n| format!("'p{n}.f' = 'newest'"))
+        .join("\n");
+    scene.set_config(&format!(
+        "[record]\nsources = {sources:?}\n[record.merge]\n{rules}"
+    ));
+    let mut record = json!({"name": "x", "source": sources, "observed_at": 1});
+    fields.for_each(|n| record[format!("p{n}")] = json!({"f": n}));
+    // With other speakers the two do not fold, so each goes as an upsert.
+    scene
+        .ingest([json!([record, {"name": "x", "source": "a"}])])
+        .await;
+    assert_eq!(scene.rejects().await.len(), 0);
+    let last = doc! {"p119.f": 119, "by_source.c.p119.f": 119};
+    assert_eq!(scene.companies().count_documents(last).await.unwrap(), 1);
+}
