@@ -90,9 +90,10 @@ impl Decoder {
         let bytes = body::inflate(bytes, self.max_bytes).unwrap_or(bytes.into());
         let guess = (self.rules.fallback_encoding).unwrap_or_else(|| body::detect(&bytes));
         let (text, _) = body::decode(&bytes, labels, Some(guess));
-        // Reserializing turns `\u` escapes into readable characters.
-        serde_json::from_str::<Json>(&text)
-            .map_or_else(|_| text.to_string(), |value| value.to_string())
+        // Reserializing turns `\u` escapes into readable characters, but takes many times the memory.
+        const MAX_PARSED_BYTES: usize = 2 << 20;
+        let parsed = (text.len() <= MAX_PARSED_BYTES).then(|| serde_json::from_str::<Json>(&text));
+        (parsed.and_then(Result::ok)).map_or_else(|| text.into_owned(), |value| value.to_string())
     }
 
     /// Rejects a body that is too large by its length alone, so that it need not be read.

@@ -140,6 +140,21 @@ async fn the_summary_has_a_line_for_each_cause_whatever_the_bad_values() {
 }
 
 #[tokio::test]
+async fn listing_the_largest_letters_stays_within_the_memory_bound() {
+    let scene = Scene::new().await;
+    // The fallback spares the slow guess at a charset.
+    let scene = scene.with("record.fallback_encoding", "gbk");
+    let body = format!("[{}0]", "0,".repeat(8_300_000)).into_bytes();
+    let letters = vec![(body, BasicProperties::default()); 3];
+    scene.publish_raw(&scene.dead_queue(), letters).await;
+    let listing = scene.spawn(&["dead", "list"]);
+    let (peak, output) = crate::dedupe::peak_mib_and_output(listing).await;
+    assert_eq!(output.exits(0).stdout.matches("[0,0,").count(), 3);
+    assert!(peak < 256, "{peak} MiB");
+    scene.delete(&scene.dead_queue()).await;
+}
+
+#[tokio::test]
 async fn drop_and_replay_take_only_what_is_chosen() {
     let scene = Scene::new().await;
     reject(&scene, 5).await;
