@@ -411,7 +411,10 @@ async fn the_python_example_renews_its_lock_and_releases_it() {
     .await;
     assert_mentions(&holder.output().await.exits(0).stdout, &["fence 1"]);
     assert_eq!(
-        locks.count_documents(doc! {"locked": false}).await.unwrap(),
+        locks
+            .count_documents(doc! {"locked": false, "fence": 1})
+            .await
+            .unwrap(),
         1
     );
 }
