@@ -10,7 +10,7 @@ use super::message_log::DroppedFields;
 use super::scheduler::{Reply, Scheduler, Submission};
 use crate::amqp::{Content, Message};
 use crate::input::{Decoded, Decoder, Envelope, Json};
-use crate::record::{Reason, Rejection};
+use crate::record::{Reason, Record, Rejection};
 use crate::telemetry::Metrics;
 
 pub struct Admission {
@@ -153,12 +153,20 @@ impl Admission {
         let (decoded, body) = (valid.decoded, &valid.body);
         self.metrics.dropped_fields.inc_by(decoded.dropped_fields);
         self.metrics.blocked.inc_by(decoded.blocked);
+        // Nearly every message is one record, for which this costs less.
+        if decoded.count == 1 && decoded.rest.is_none() {
+            let memory = credit
+                .spend(decoded.records.iter().map(Record::weight).sum())
+                .await?;
+            (self.scheduler).submit_jobs(submission.jobs(decoded.records, memory));
+            return Ok(());
+        }
         let read_again =
             |start| with_envelope(&valid.content, |e| decoder.records_from(start, body, e));
         let rest = decoded.rest.map(read_again).into_iter().flatten();
         let mut records = decoded.records.into_iter().chain(rest).peekable();
         while records.peek().is_some() {
-            let (mut slice, mut weight) = (Vec::with_capacity(1), 0);
+            let (mut slice, mut weight) = (Vec::new(), 0);
             while let Some(record) = records.next_if(|_| weight < self.budget.slice) {
                 weight += record.weight();
                 slice.push(record);

@@ -8,24 +8,34 @@ use mongodb::bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 
 /// A document's fields by name. A raw document is searched from its start for each, which for all of
 /// a wide one takes quadratic time.
-pub struct Indexed<'a>(Result<HashMap<&'a str, RawElement<'a>>, Error>);
+pub struct Indexed<'a> {
+    document: &'a RawDocument,
+    /// `None` for a document that is too small to gain, or that cannot be read to its end.
+    by_name: Option<HashMap<&'a str, RawElement<'a>>>,
+}
 
 impl<'a> Indexed<'a> {
+    const MIN_BYTES: usize = 512;
+
     pub fn new(document: &'a RawDocument) -> Self {
-        let elements = Result::<Vec<_>, _>::from_iter(document.iter_elements());
+        let elements =
+            (document.as_bytes().len() >= Self::MIN_BYTES).then(|| document.iter_elements());
+        let elements = elements.and_then(|all| Result::<Vec<_>, _>::from_iter(all).ok());
         // Of two fields with one name, the first counts.
-        let named = |all: Vec<RawElement<'a>>| {
+        let by_name = elements.map(|all| {
             all.into_iter()
                 .rev()
                 .map(|e| (e.key().as_str(), e))
                 .collect()
-        };
-        Self(elements.map(named))
+        });
+        Self { document, by_name }
     }
 
     pub fn get(&self, name: &str) -> Result<Option<RawBsonRef<'a>>, Error> {
-        let fields = self.0.as_ref().map_err(Clone::clone)?;
-        fields.get(name).map(RawElement::value).transpose()
+        match &self.by_name {
+            Some(fields) => fields.get(name).map(RawElement::value).transpose(),
+            None => self.document.get(name),
+        }
     }
 }
 

@@ -57,7 +57,9 @@ pub fn counted(count: u64, noun: &str) -> String {
 /// Trimmed and in NFC.
 pub fn clean(text: &str) -> Cow<'_, str> {
     let trimmed = text.trim_matches(is_padding);
-    if !trimmed.is_ascii() && is_nfc_quick(trimmed.chars()) != IsNormalized::Yes {
+    // ASCII and the common Han characters never combine, so they need no look-up in the tables.
+    let is_plain = |c: char| c.is_ascii() || matches!(c, '\u{4e00}'..='\u{9fff}');
+    if !trimmed.chars().all(is_plain) && is_nfc_quick(trimmed.chars()) != IsNormalized::Yes {
         trimmed.nfc().collect()
     } else {
         trimmed.into()

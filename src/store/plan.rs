@@ -11,7 +11,7 @@ use crate::mongo::Topology;
 /// For fewer documents, a statement each costs the server no more.
 const MIN_MULTI_UPDATE: usize = 4;
 /// A longer statement costs the server no less for each document.
-const MAX_MULTI_UPDATE: usize = 64;
+const MAX_MULTI_UPDATE: usize = 128;
 
 /// Statements for one command, and for each the place of its change or changes in the batch.
 #[derive(Default)]

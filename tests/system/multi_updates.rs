@@ -47,7 +47,7 @@ async fn a_stamped_recrawl_takes_a_few_statements() {
         }
     });
     assert_eq!(scene.documents().await, Vec::from_iter(expected));
-    assert_eq!(statements(&scene, true).await, 5);
+    assert_eq!(statements(&scene, true).await, 3);
     assert_eq!(statements(&scene, false).await, 0);
 }
 
