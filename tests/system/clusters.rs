@@ -108,7 +108,10 @@ async fn on_two_shards_the_race_holds_each_update_goes_to_one_and_its_faults_rej
 
     let mut updated = HashSet::new();
     for database in databases {
-        let not_a_probe = doc! {"op": "update", "command.q.name": {"$gt": ""}, "errCode": null};
+        let not_a_probe = doc! {
+            "op": "update", "ns": format!("{}.companies", scene.name),
+            "command.q.name": {"$ne": ""}, "errCode": null,
+        };
         let profile = database
             .collection::<Document>("system.profile")
             .find(not_a_probe)
