@@ -257,7 +257,9 @@ async fn a_statement_that_fails_once_is_not_overtaken_by_the_next_of_its_key() {
     for n in 1..=5 {
         fail_in_mode(&mongod, "failAllUpdates", doc! {"times": 1}, doc! {}).await;
         let record = |code| json!({"name": n.to_string(), "code": code, "source": code});
-        scene.publish([json!([record("1"), record("2")])]).await;
+        // Enough to share a command.
+        let codes = ["1"].into_iter().chain(["2"; 20]);
+        scene.publish([codes.map(record).collect()]).await;
         worker.acks(n).await;
     }
     let in_order = doc! {"code": "1", "source": ["1", "2"]};

@@ -527,9 +527,10 @@ async fn a_wide_record_of_many_sources_stays_within_the_servers_limit_on_stages(
     ));
     let mut record = json!({"name": "x", "source": sources, "observed_at": 1});
     fields.for_each(|n| record[format!("p{n}")] = json!({"f": n}));
-    // With other speakers the two do not fold, so each goes as an upsert.
+    // With other speakers they do not fold, and so many go as an upsert each.
+    let others = vec![json!({"name": "x", "source": "a"}); 20];
     scene
-        .ingest([json!([record, {"name": "x", "source": "a"}])])
+        .ingest([[record].into_iter().chain(others).collect()])
         .await;
     assert_eq!(scene.rejects().await.len(), 0);
     let last = doc! {"p119.f": 119, "by_source.c.p119.f": 119};

@@ -10,6 +10,9 @@ use crate::store::Change;
 /// server its whole size.
 const MAX_WEIGHT: usize = 384 << 10;
 const MAX_STATEMENTS: usize = 128;
+/// A statement of its own costs the server several times a share of a multi-update. So a key with
+/// at most so many records sends only those that fold, and the next ones in later writes.
+const SHORT_QUEUE: usize = 16;
 
 pub struct Run {
     pub key: Key,
@@ -29,7 +32,7 @@ pub struct Limits {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Statements {
-    /// One for all records if they fold, and otherwise as `Ordered`.
+    /// One for the records that fold. A long queue that does not fold goes as `Ordered`.
     Folded,
     /// One for each record, up to the first that fails.
     Ordered,
@@ -61,8 +64,8 @@ impl Run {
                 count = count.min(reorderable_prefix(&records, rules).max(1));
             } else if statements == Statements::Folded {
                 let (record, length) = fold(&records, rules, may_refuse);
-                if length >= count.max(2) {
-                    (count, folded) = (length, Some(record));
+                if length >= count || queue.len() <= SHORT_QUEUE {
+                    (count, folded) = (length.max(1), Some(record).filter(|_| length > 1));
                 }
             }
         }
