@@ -96,7 +96,7 @@ pub fn columns(rules: &Rules, mapping: &Mapping, required: &[&str]) -> Vec<Colum
         Role::Text,
         time(),
     ));
-    // It is read only so that a row that has it is refused.
+    // A table keeps only the columns listed here, and a row with `by_source` must be refused.
     let name = BY_SOURCE.as_str();
     columns.extend((rules.sources.is_on()).then(|| column(name, &[name.into()], Role::Text, None)));
     columns

@@ -6,7 +6,8 @@ use std::io::{self, BufRead, BufReader, Read};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::{Options, SAMPLE_BYTES, peek};
+use super::options::Options;
+use super::peek::{SAMPLE_BYTES, peek};
 use crate::input::detect;
 use crate::record::text;
 

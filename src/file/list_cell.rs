@@ -1,6 +1,6 @@
 //! Lists inside a table's cells.
 
-use super::Role;
+use super::columns::Role;
 use crate::input::{Json, json};
 use crate::record::{Reason, Rejection, text};
 

@@ -1,67 +1,45 @@
-//! Streams the records of a file, telling its format from its content. This serves `publish` and the
+//! Streams the rows of a file, telling its format from its content. This serves `publish` and the
 //! corrections file, and never a delivery.
 
 pub mod advice;
-mod cell;
 mod columns;
 pub mod corrections;
 mod csv;
 mod decode;
-mod delimited;
-mod envelope;
-mod foreign;
-mod header;
-mod json_rows;
+mod json;
 mod lines;
 mod list_cell;
+mod options;
+mod peek;
 mod records;
-mod root;
-mod scanner;
+mod row;
 mod split;
 mod table;
+mod unsupported;
 pub mod workbook;
 
-use std::io::{self, Cursor, Read};
+use std::io::{self, Read};
 
 use anyhow::bail;
-use encoding_rs::Encoding;
 use flate2::read::MultiGzDecoder;
 
 pub use self::columns::{Column, Role, columns};
+pub use self::options::Options;
+use self::peek::{SAMPLE_BYTES, peek};
 pub use self::records::{records, unwrap_numbers};
+use self::row::Objects;
+pub use self::row::Row;
 pub use self::split::split_lists;
 use self::workbook::Content;
-use crate::input::{GZIP_MAGIC, Json};
-use crate::record::{Reason, Rejection};
+use crate::input::GZIP_MAGIC;
 
-const SAMPLE_BYTES: u64 = 64 * 1024;
 const MAGIC_BYTES: u64 = 16;
-
-pub struct Options<'a> {
-    pub columns: &'a [Column],
-    /// The path to the records of a JSON file.
-    pub root: Option<&'a str>,
-    pub sheet: Option<&'a str>,
-    pub encoding: Option<&'static Encoding>,
-    pub fallback_encoding: Option<&'static Encoding>,
-    pub max_row_bytes: usize,
-    /// Called with each guess or warning that the user should see.
-    pub remark: &'a dyn Fn(String),
-}
-
-pub struct Row<T> {
-    /// The line on which the row starts, or in a workbook the row's number.
-    pub line: u64,
-    pub content: Result<T, Rejection>,
-}
-
-pub type Values<'a> = Box<dyn Iterator<Item = io::Result<Row<Json>>> + 'a>;
 
 /// Streams a JSON object for each row. A table's objects hold only the wanted columns.
 ///
 /// A bad row is an error in its `Row`, and reading goes on. The objects are not yet validated as
 /// records.
-pub fn objects<'a>(input: impl Read + 'a, options: &'a Options) -> anyhow::Result<Values<'a>> {
+pub fn objects<'a>(input: impl Read + 'a, options: &'a Options) -> anyhow::Result<Objects<'a>> {
     read(Box::new(input), options, false)
 }
 
@@ -69,7 +47,7 @@ fn read<'a>(
     input: Box<dyn Read + 'a>,
     options: &'a Options,
     is_in_archive: bool,
-) -> anyhow::Result<Values<'a>> {
+) -> anyhow::Result<Objects<'a>> {
     let (magic, input) = peek(input, MAGIC_BYTES)?;
     let input: Box<dyn Read> = match magic.starts_with(GZIP_MAGIC) {
         true => Box::new(MultiGzDecoder::new(input)),
@@ -81,7 +59,7 @@ fn read<'a>(
         }
     };
     let (magic, input) = peek(input, MAGIC_BYTES)?;
-    if let Some(what) = foreign::binary(&magic) {
+    if let Some(what) = unsupported::binary(&magic) {
         bail!(what);
     } else if workbook::has_magic(&magic) {
         return match workbook::open(input, options)? {
@@ -99,10 +77,10 @@ fn read<'a>(
 
     let (sample, input) = peek(decode::to_utf8(input, options)?, SAMPLE_BYTES)?;
     let sample = String::from_utf8_lossy(&sample);
-    if let Some(layout) = json_rows::layout(&sample, options.root.is_some()) {
-        let rows = json_rows::read(input, layout, options);
+    if let Some(layout) = json::layout(&sample, options.root.is_some()) {
+        let rows = json::read(input, layout, options);
         return Ok(requiring(options.columns, rows));
-    } else if let Some(what) = foreign::text(&sample) {
+    } else if let Some(what) = unsupported::text(&sample) {
         bail!(what);
     }
     ignore(options.root, "--root", "JSON");
@@ -110,7 +88,7 @@ fn read<'a>(
 }
 
 /// Ends with an error if no row had a field that was asked for, which is then likely misspelt.
-fn requiring<'a>(columns: &'a [Column], mut rows: Values<'a>) -> Values<'a> {
+fn requiring<'a>(columns: &'a [Column], mut rows: Objects<'a>) -> Objects<'a> {
     // A missing name is reported for each row.
     let is_checked = |column: &&Column| column.is_required && column.role != Role::Name;
     let mut unseen: Vec<_> = columns.iter().filter(is_checked).collect();
@@ -135,24 +113,4 @@ fn requiring<'a>(columns: &'a [Column], mut rows: Values<'a>) -> Values<'a> {
         };
         row.or_else(|| unseen.pop().map(complaint))
     }))
-}
-
-/// The first bytes of `input`, and a reader that still starts with them.
-fn peek(mut input: impl Read, count: u64) -> io::Result<(Vec<u8>, impl Read)> {
-    let mut head = Vec::new();
-    input.by_ref().take(count).read_to_end(&mut head)?;
-    Ok((head.clone(), Cursor::new(head).chain(input)))
-}
-
-fn too_large(max_bytes: usize) -> Rejection {
-    Reason::TooLarge.because(format!(
-        "the row is over worker.max_message_bytes ({max_bytes})"
-    ))
-}
-
-fn row_text(bytes: &[u8]) -> Result<&str, Rejection> {
-    str::from_utf8(bytes).map_err(|_| {
-        Reason::Malformed
-            .because("the row has bytes that do not fit the file's charset; see --encoding")
-    })
 }

@@ -1,6 +1,7 @@
 //! `--split`: turns text with separators into lists.
 
-use super::{Column, Role, list_cell};
+use super::columns::{Column, Role};
+use super::list_cell;
 use crate::input::Json;
 use crate::record::Rejection;
 

@@ -11,7 +11,7 @@ use zip::ZipArchive;
 
 use super::item::{Item, Sink};
 use super::sheet::Rows;
-use crate::file::header;
+use crate::file::table::header;
 use crate::record::text;
 
 pub const ZIP_MAGIC: &[u8] = b"PK\x03\x04";

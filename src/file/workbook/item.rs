@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::file::cell::Cell;
+use crate::file::table::cell::Cell;
 
 #[derive(Deserialize, Serialize)]
 pub enum Item {

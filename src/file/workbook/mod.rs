@@ -17,9 +17,11 @@ use itertools::Itertools;
 
 pub use self::formats::Request;
 use self::item::Item;
-use super::cell::Cell;
-use super::header::{self, Header, MAX_TITLE_ROWS};
-use super::{Options, Row, Values, table, too_large};
+use super::options::Options;
+use super::row::{Objects, Row, too_large};
+use super::table;
+use super::table::cell::Cell;
+use super::table::header::{self, Header, MAX_TITLE_ROWS};
 
 /// The hidden command that runs `child::run`.
 pub const COMMAND: &str = "open-workbook";
@@ -28,7 +30,7 @@ const MAX_FILE_MIB: u64 = 50;
 const MAX_TITLE_BYTES: usize = 1 << 20;
 
 pub enum Content<'a> {
-    Sheet(Values<'a>),
+    Sheet(Objects<'a>),
     File(Box<dyn Read + 'a>),
 }
 
@@ -57,7 +59,7 @@ pub fn open<'a>(input: impl Read, options: &'a Options) -> anyhow::Result<Conten
 fn below_header<'a>(
     mut rows: impl Iterator<Item = io::Result<Row<Vec<Cell>>>> + 'a,
     options: &'a Options,
-) -> anyhow::Result<Values<'a>> {
+) -> anyhow::Result<Objects<'a>> {
     let (mut top, mut candidates, mut bytes) = (Vec::new(), Vec::new(), 0);
     while top.len() < MAX_TITLE_ROWS
         && bytes < MAX_TITLE_BYTES

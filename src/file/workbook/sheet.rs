@@ -4,7 +4,7 @@ use anyhow::ensure;
 use calamine::{Data, ExcelDateTime};
 
 use super::item::{Item, Sink};
-use crate::file::cell::{Cell, Fault, Kind};
+use crate::file::table::cell::{Cell, Fault, Kind};
 
 /// A workbook keeps 15 digits of a number.
 const FIRST_ROUNDED: f64 = 1e15;

@@ -2,7 +2,8 @@
 
 use itertools::Itertools;
 
-use super::{Column, Row};
+use crate::file::columns::Column;
+use crate::file::row::Row;
 use crate::input::{BODY, Json, fields};
 
 pub fn paths(columns: &[Column]) -> Vec<&str> {

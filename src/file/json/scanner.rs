@@ -3,7 +3,7 @@
 use std::io::{self, BufReader, Read};
 use std::iter::Peekable;
 
-use super::{Row, too_large};
+use crate::file::row::{Row, too_large};
 use crate::input::json::StringTracker;
 
 pub struct Scanner<R: Read> {

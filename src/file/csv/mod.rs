@@ -1,14 +1,18 @@
 //! Reads CSV and TSV: finds the delimiter along with the header, and checks each row's width.
 
+mod delimited;
+
 use std::io::Read;
 
 use anyhow::{Context, ensure};
 use itertools::Itertools;
 
-use super::cell::{Cell, Kind};
-use super::delimited::Cells;
-use super::header::{self, Header, MAX_TITLE_ROWS};
-use super::{Options, Row, Values, table};
+use self::delimited::Cells;
+use super::options::Options;
+use super::row::{Objects, Row};
+use super::table;
+use super::table::cell::{Cell, Kind};
+use super::table::header::{self, Header, MAX_TITLE_ROWS};
 use crate::record::{Reason, Rejection};
 
 const DELIMITERS: [char; 4] = [',', '\t', ';', '|'];
@@ -19,7 +23,7 @@ pub fn read<'a>(
     input: impl Read + 'a,
     sample: &str,
     options: &'a Options,
-) -> anyhow::Result<Values<'a>> {
+) -> anyhow::Result<Objects<'a>> {
     let (mut candidates, mut shapes) = (Vec::new(), Vec::new());
     for delimiter in DELIMITERS {
         for Row { line, content } in sample_rows(sample, delimiter).take(MAX_TITLE_ROWS) {

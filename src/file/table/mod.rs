@@ -1,14 +1,20 @@
 //! Makes an object of each row below a header, whether the rows come from text or a workbook.
 
+pub mod cell;
+pub mod header;
+
 use std::io;
 
 use anyhow::{bail, ensure};
 use itertools::Itertools;
 use serde_json::json;
 
-use super::cell::{Cell, Kind};
-use super::header::{Header, plain};
-use super::{Column, Options, Role, Row, Values, list_cell};
+use self::cell::{Cell, Kind};
+use self::header::{Header, plain};
+use super::columns::{Column, Role};
+use super::list_cell;
+use super::options::Options;
+use super::row::{Objects, Row};
 use crate::input::Json;
 use crate::record::{Reason, Rejection, ValueType, text};
 
@@ -28,7 +34,7 @@ pub fn objects<'a>(
     header: &Header,
     rows: impl Iterator<Item = io::Result<ValidatedRow>> + 'a,
     options: &'a Options,
-) -> anyhow::Result<Values<'a>> {
+) -> anyhow::Result<Objects<'a>> {
     let mut found = Vec::new();
     for column in options.columns {
         found.extend(locate(column, header, options)?);

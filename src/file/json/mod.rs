@@ -1,13 +1,19 @@
 //! Splits JSON files into rows before parsing them, so that a broken row affects no other.
 
+mod body_paths;
+mod root;
+mod scanner;
+
 use std::io::{self, Read};
 
 use itertools::Itertools;
 
+use self::root::Walker;
+use self::scanner::Scanner;
 use super::lines::Lines;
-use super::root::Walker;
-use super::scanner::Scanner;
-use super::{Options, Row, Values, envelope, foreign, row_text};
+use super::options::Options;
+use super::row::{Objects, Row, row_text};
+use super::unsupported;
 use crate::input::{Json, json};
 use crate::record::{Reason, Rejection, text};
 
@@ -58,8 +64,8 @@ pub fn layout(sample: &str, has_root: bool) -> Option<Layout> {
     }
 }
 
-pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> Values<'a> {
-    let (max_bytes, outside) = (options.max_row_bytes, envelope::paths(options.columns));
+pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> Objects<'a> {
+    let (max_bytes, outside) = (options.max_row_bytes, body_paths::paths(options.columns));
     // What is outside the records may come after them, so each top-level value is then read whole.
     let is_whole = !outside.is_empty();
     let rows: Box<dyn Iterator<Item = _>> = match (options.root, layout) {
@@ -88,7 +94,7 @@ pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> 
         Some(Row { line, content })
     });
     if is_whole {
-        let records = move |row| envelope::rows(row, options.root, &outside);
+        let records = move |row| body_paths::rows(row, options.root, &outside);
         return Box::new(values.map_ok(records).flatten_ok());
     }
     Box::new(values.map_ok(entries).flatten_ok())
@@ -99,7 +105,7 @@ fn parse(bytes: &[u8]) -> Result<Option<Json>, Rejection> {
     match row_text(bytes)?.trim_matches(text::is_padding) {
         "" => Ok(None),
         text => (json::parse(text.strip_suffix(',').unwrap_or(text)).map(Some)).map_err(|broken| {
-            foreign::not_json(text).map_or(broken, |what| Reason::Malformed.because(what))
+            unsupported::not_json(text).map_or(broken, |what| Reason::Malformed.because(what))
         }),
     }
 }

@@ -3,8 +3,8 @@
 
 use std::io::{self, Read};
 
-use super::Row;
 use super::scanner::Scanner;
+use crate::file::row::Row;
 use crate::input::json;
 use crate::record::{Reason, Rejection, text};
 

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::Column;
 use super::cell::Cell;
+use crate::file::columns::Column;
 use crate::record::text;
 
 /// How many leading rows are searched for the header.

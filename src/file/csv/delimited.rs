@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::io::{self, Read};
 
-use super::lines::Lines;
-use super::{Row, row_text};
+use crate::file::lines::Lines;
+use crate::file::row::{Row, row_text};
 use crate::record::Reason;
 
 pub struct Cells<R> {
