@@ -38,7 +38,8 @@ pub fn read(path: &Path, rules: &Rules) -> anyhow::Result<Corrections> {
     Ok(corrections)
 }
 
-/// Names the rows that lack their third cell, if any do. Each may be an unfinished rename.
+/// Names the rows that lack their third cell, if any do. Such a row blocks or removes, though its
+/// author may have meant a rename.
 pub fn short_rows(corrections: &Corrections) -> Option<String> {
     let lines = Some(corrections.short_rows()).filter(|lines| !lines.is_empty())?;
     let mut named = (lines.iter().take(MAX_LINES_NAMED)).map(|line| format!("line {line}"));

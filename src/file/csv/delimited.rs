@@ -10,7 +10,7 @@ use crate::file::lines::Lines;
 use crate::file::row::{Row, row_text};
 use crate::record::Reason;
 
-pub struct Cells<R> {
+pub struct Rows<R> {
     lines: Lines<R>,
     /// Lines read in search of a closing quote.
     ahead: VecDeque<Row<Vec<u8>>>,
@@ -18,7 +18,7 @@ pub struct Cells<R> {
     max_bytes: usize,
 }
 
-impl<R: Read> Cells<R> {
+impl<R: Read> Rows<R> {
     pub fn new(input: R, delimiter: char, max_bytes: usize) -> Self {
         Self {
             lines: Lines::new(input, max_bytes),
@@ -76,7 +76,7 @@ impl<R: Read> Cells<R> {
     }
 }
 
-impl<R: Read> Iterator for Cells<R> {
+impl<R: Read> Iterator for Rows<R> {
     type Item = io::Result<Row<Vec<String>>>;
 
     fn next(&mut self) -> Option<Self::Item> {

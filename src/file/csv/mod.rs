@@ -7,7 +7,7 @@ use std::io::Read;
 use anyhow::{Context, ensure};
 use itertools::Itertools;
 
-use self::delimited::Cells;
+use self::delimited::Rows;
 use super::options::Options;
 use super::row::{Objects, Row};
 use super::table;
@@ -45,7 +45,7 @@ pub fn read<'a>(
 
     let below = sample_rows(sample, delimiter).filter(|row| row.line > header.line);
     let width = width + usize::from(all_end_in_a_delimiter(below, width));
-    let rows = Cells::new(input, delimiter, options.max_row_bytes);
+    let rows = Rows::new(input, delimiter, options.max_row_bytes);
     let rows = rows.map_ok(move |Row { line, content }| Row {
         line,
         content: content.map(|texts| (cells(&texts), validate_width(texts.len(), width))),
@@ -54,7 +54,7 @@ pub fn read<'a>(
 }
 
 fn sample_rows(sample: &str, delimiter: char) -> impl Iterator<Item = Row<Vec<String>>> {
-    Cells::new(sample.as_bytes(), delimiter, sample.len()).flatten()
+    Rows::new(sample.as_bytes(), delimiter, sample.len()).flatten()
 }
 
 /// Some programs write a trailing delimiter on every row except the header.

@@ -13,8 +13,8 @@ pub fn paths(columns: &[Column]) -> Vec<&str> {
         .collect()
 }
 
-/// A row for each record in a top-level value. Each gets the values of `paths` as fields of those
-/// names, where they are then found like any other.
+/// A row for each record in a top-level value. The value at each of `paths` is copied into the
+/// record as a field named after the path, so that later steps need not know of `@body`.
 pub fn rows(
     Row { line, content }: Row<Json>,
     root: Option<&str>,

@@ -66,22 +66,22 @@ pub fn layout(sample: &str, has_root: bool) -> Option<Layout> {
 
 pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> Objects<'a> {
     let (max_bytes, outside) = (options.max_row_bytes, body_paths::paths(options.columns));
-    // What is outside the records may come after them, so each top-level value is then read whole.
-    let is_whole = !outside.is_empty();
+    // The value of an `@body` path may follow the records, so their top-level value is read whole.
+    let has_body_paths = !outside.is_empty();
     let rows: Box<dyn Iterator<Item = _>> = match (options.root, layout) {
-        (Some(root), _) if !is_whole => {
+        (Some(root), _) if !has_body_paths => {
             let scanner = Scanner::new(input, max_bytes, layout == Layout::Lines);
             Box::new(Walker::new(scanner, root))
         }
         (_, Layout::Lines) => Box::new(Lines::new(input, max_bytes)),
         (_, Layout::Free) => {
             let (mut scanner, mut in_array) = (Scanner::new(input, max_bytes, false), false);
-            let next = move || next_free(&mut scanner, &mut in_array, is_whole).transpose();
+            let next = move || next_free(&mut scanner, &mut in_array, has_body_paths).transpose();
             Box::new(std::iter::from_fn(next))
         }
     };
     let advice = match options.root {
-        _ if is_whole => "; a path with @body needs each top-level value to fit",
+        _ if has_body_paths => "; a path with @body needs each top-level value to fit",
         Some(_) => "",
         None => "; if it holds many records, say where with --root",
     };
@@ -93,7 +93,7 @@ pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> 
         let content = content.and_then(|bytes| parse(&bytes)).transpose()?;
         Some(Row { line, content })
     });
-    if is_whole {
+    if has_body_paths {
         let records = move |row| body_paths::rows(row, options.root, &outside);
         return Box::new(values.map_ok(records).flatten_ok());
     }
@@ -119,7 +119,8 @@ fn entries(Row { line, content }: Row<Json>) -> impl Iterator<Item = Row<Json>> 
     (std::iter::once(entries).flatten_ok()).map(move |content| Row { line, content })
 }
 
-/// The next entry of an array at the top of the file, or the next value outside one.
+/// The next entry of an array at the top of the file, or the next value outside one. With
+/// `keeps_arrays`, such an array is one value.
 fn next_free(
     scanner: &mut Scanner<impl Read>,
     in_array: &mut bool,

@@ -25,7 +25,7 @@ struct Level<'a> {
     /// What is left of the root. With nothing left, this is the array of records.
     path: Option<&'a str>,
     next_index: usize,
-    progress: Phase,
+    phase: Phase,
     /// The first field names seen, for an error message.
     listing: String,
     /// Why a field that starts the path did not lead to its end.
@@ -114,12 +114,12 @@ impl<'a, R: Read> Walker<'a, R> {
         }
         let name = if level.takes_all() { "*" } else { name };
         let rest = level.path.and_then(|path| path.strip_prefix(name));
-        match (rest, level.progress) {
+        match (rest, level.phase) {
             (Some(""), Phase::Searching) => self.enter(None),
             (Some(""), _) if level.takes_all() => self.enter(None),
             // In a message the last match wins, but the first one's records are already emitted.
             (Some(""), _) => self.give_up("more than one field matches --root"),
-            (Some(rest), progress) if rest.starts_with('.') && progress != Phase::FoundExactly => {
+            (Some(rest), phase) if rest.starts_with('.') && phase != Phase::FoundExactly => {
                 self.enter(Some(&rest[1..]))
             }
             _ => self.scanner.value().map(|_| None),
@@ -129,7 +129,7 @@ impl<'a, R: Read> Walker<'a, R> {
     /// Starts on a value, in which `path` is still to be followed.
     fn enter(&mut self, path: Option<&'a str>) -> Step {
         if let (None, Some(parent)) = (path, self.open.last_mut()) {
-            parent.progress = Phase::FoundExactly;
+            parent.phase = Phase::FoundExactly;
         }
         let (line, byte) = (self.scanner.line, self.scanner.peek()?);
         match (byte, path) {
@@ -140,7 +140,7 @@ impl<'a, R: Read> Walker<'a, R> {
                     is_object: byte == Some(b'{'),
                     path,
                     next_index: 0,
-                    progress: Phase::Searching,
+                    phase: Phase::Searching,
                     listing: String::new(),
                     dead_end: None,
                 });
@@ -164,10 +164,10 @@ impl<'a, R: Read> Walker<'a, R> {
     fn close(&mut self) -> Option<Row<Vec<u8>>> {
         self.scanner.advance();
         let level = self.open.pop()?;
-        if level.takes_all() || level.progress != Phase::Searching {
+        if level.takes_all() || level.phase != Phase::Searching {
             let parent = self.open.last_mut()?;
-            if parent.progress == Phase::Searching {
-                parent.progress = Phase::FoundWithin;
+            if parent.phase == Phase::Searching {
+                parent.phase = Phase::FoundWithin;
             }
             return None;
         }

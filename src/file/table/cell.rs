@@ -18,7 +18,7 @@ pub enum Kind {
     Text,
     /// A number with a decimal point, whatever `record.thousands_separator` says.
     Fraction,
-    /// In ISO 8601, whatever `record.date_formats` says.
+    /// A date in ISO 8601, whatever `record.date_formats` says.
     Date,
     /// Programs that write formulas without calculating them save 0 as the result.
     FormulaOfZero,

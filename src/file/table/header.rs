@@ -17,7 +17,7 @@ pub struct Header {
 }
 
 /// Normalizes a title for comparison, ignoring case, character width and word separators.
-pub fn plain(title: &str) -> String {
+pub fn normalize(title: &str) -> String {
     text::clean(&text::fold_width(title))
         .to_lowercase()
         .replace([' ', '-', '_'], "")
@@ -57,16 +57,16 @@ impl Header {
         !self.named(title).is_empty() || !self.numbered(title).is_empty()
     }
 
-    /// The columns with exactly this title, or else those that match it after `plain`.
+    /// The columns with exactly this title, or else those that match it after `normalize`.
     pub fn named(&self, title: &str) -> Vec<u32> {
-        let (title, like) = (title.trim(), plain(title));
+        let (title, like) = (title.trim(), normalize(title));
         let matching = |matches: &dyn Fn(&str) -> bool| {
             let cells = self.titles.iter().filter(|cell| matches(&cell.text));
             cells.map(|cell| cell.column).collect_vec()
         };
         let exact = matching(&|theirs| theirs == title);
         match exact.is_empty() {
-            true => matching(&|theirs| plain(theirs) == like),
+            true => matching(&|theirs| normalize(theirs) == like),
             false => exact,
         }
     }
@@ -87,9 +87,9 @@ impl Header {
 
     /// The titles that name a part of this one, as `address.city` does, each with that part.
     pub fn parts_of(&self, title: &str) -> impl Iterator<Item = (&Cell, String)> {
-        let whole = plain(title);
+        let whole = normalize(title);
         self.titles.iter().filter_map(move |cell| {
-            let theirs = plain(&cell.text);
+            let theirs = normalize(&cell.text);
             let part = theirs.strip_prefix(&whole)?.strip_prefix(['[', '.', '/'])?;
             Some((cell, part.to_owned()))
         })

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use serde_json::json;
 
 use self::cell::{Cell, Kind};
-use self::header::{Header, plain};
+use self::header::{Header, normalize};
 use super::columns::{Column, Role};
 use super::list_cell;
 use super::options::Options;
@@ -22,12 +22,15 @@ use crate::record::{Reason, Rejection, ValueType, text};
 struct Found<'a> {
     title: &'a str,
     column: &'a Column,
+    /// The column with this title.
     named: Option<u32>,
+    /// The columns `title[0]`, `title[1]` and so on.
     numbered: Vec<u32>,
     is_warned_of: bool,
 }
 
-/// A row's cells, and its width if they line up with the header, which matters only in a row of data.
+/// A row's cells, with its width or the reason why that does not fit the header. The reason is kept
+/// apart because a blank row or a repeated header is skipped whatever its width.
 pub type ValidatedRow = Row<(Vec<Cell>, Result<usize, Rejection>)>;
 
 pub fn objects<'a>(
@@ -39,19 +42,19 @@ pub fn objects<'a>(
     for column in options.columns {
         found.extend(locate(column, header, options)?);
     }
-    let (header_line, titles) = (header.line, plain_cells(&header.titles).collect_vec());
+    let (header_line, titles) = (header.line, normalized_cells(&header.titles).collect_vec());
     let rows = rows.filter_ok(move |row| row.line > header_line);
     let rows = rows.map(move |row| {
         let Row { line, content } = row?;
         // Concatenated files repeat their header.
         let starts_like_one = |cells: &&Vec<Cell>| {
-            let first = plain_cells(cells).next();
+            let first = normalized_cells(cells).next();
             first.is_none_or(|first| titles.contains(&first))
         };
         let cells = content.as_ref().ok().map(|(cells, _)| cells);
         match cells
             .filter(starts_like_one)
-            .map(|cells| plain_cells(cells).collect_vec())
+            .map(|cells| normalized_cells(cells).collect_vec())
         {
             Some(cells) if cells.is_empty() || cells == titles => return Ok(None),
             Some(cells) if cells.iter().sorted().eq(titles.iter().sorted()) => {
@@ -90,7 +93,7 @@ fn without_total(
         let mut names = names
             .flat_map(|c| &c.titles)
             .filter_map(|t| object.field(t)?.as_str());
-        names.any(|name| LABELS.contains(&plain(name).trim_end_matches(':')))
+        names.any(|name| LABELS.contains(&normalize(name).trim_end_matches(':')))
     };
     rows.with_position().map(move |(position, row)| match row {
         Ok(Row {
@@ -149,8 +152,8 @@ fn locate<'a>(
     Ok(found)
 }
 
-fn plain_cells(cells: &[Cell]) -> impl Iterator<Item = String> {
-    let cells = cells.iter().map(|cell| plain(&cell.text));
+fn normalized_cells(cells: &[Cell]) -> impl Iterator<Item = String> {
+    let cells = cells.iter().map(|cell| normalize(&cell.text));
     cells.filter(|cell| !cell.is_empty())
 }
 
@@ -180,7 +183,7 @@ impl Found<'_> {
         self.named.iter().chain(&self.numbered).copied()
     }
 
-    /// Once, for a 0 where no number belongs.
+    /// Warns, once for each column, of a name or list that is a formula with the result 0.
     fn warning(&mut self, cells: &[Cell]) -> Option<String> {
         if self.is_warned_of || self.column.role == Role::Text {
             return None;

@@ -1,4 +1,5 @@
-//! The process that opens a workbook: a file in, and an `Item` a line out.
+//! The process that opens a workbook: it reads the file from standard input, and writes one `Item`
+//! a line to standard output.
 
 use std::io::{self, BufWriter, Read, Write};
 
@@ -7,7 +8,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use super::formats::{self, Request};
 use super::item::Item;
 
-/// With the parent and the program's code, this stays under 256 MiB.
+/// Leaves room for the parent process and the program's code within the 256 MiB that `publish`
+/// promises.
 pub const MAX_MEMORY_MIB: u64 = 208;
 
 /// An allocation beyond the limit aborts the process, which is how the parent learns of it.
@@ -27,9 +29,9 @@ pub fn run(request: &Request) -> anyhow::Result<()> {
     };
     match formats::read(&bytes, request, &mut send) {
         Ok(None) => {}
-        Ok(Some((mut archive, place))) => {
+        Ok(Some((mut archive, index))) => {
             send(Item::File)?;
-            io::copy(&mut archive.by_index(place)?, &mut out)?;
+            io::copy(&mut archive.by_index(index)?, &mut out)?;
         }
         Err(error) => send(Item::Failure(format!("{error:#}")))?,
     }

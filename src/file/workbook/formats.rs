@@ -10,7 +10,7 @@ use itertools::Itertools;
 use zip::ZipArchive;
 
 use super::item::{Item, Sink};
-use super::sheet::Rows;
+use super::sheet::RowSender;
 use crate::file::table::header;
 use crate::record::text;
 
@@ -19,11 +19,12 @@ pub const DAMAGED: &str =
     "this is a damaged workbook or archive, or neither; save the sheet as .xlsx or CSV";
 const LOCKED: &str = "the workbook or archive has a password; save it without one";
 const MAX_UNPACKED_MIB: u64 = 256;
-/// More is unlikely to fit the memory, and is refused before time is spent on it.
+/// A larger table of shared strings is unlikely to fit the memory limit, so it is refused unread.
 const MAX_SHARED_TEXT_MIB: u64 = 128;
-/// An .xls sheet is held as a rectangle, with its blank cells.
+/// calamine loads an .xls sheet as a full rectangle, so blank cells take memory too.
 const MAX_XLS_CELLS: usize = 4_000_000;
 
+// The arguments of the child process. A doc comment here would become its help text.
 #[derive(clap::Args)]
 pub struct Request {
     max_row_bytes: usize,
@@ -33,14 +34,14 @@ pub struct Request {
 
 type Archive<'a> = ZipArchive<Cursor<&'a [u8]>>;
 
-/// Sends the rows of a workbook. For an archive of one file, returns it with that file's place.
+/// Sends the rows of a workbook. For an archive of one file, returns it with that file's index.
 pub fn read<'a>(
     bytes: &'a [u8],
     request: &Request,
     sink: Sink,
 ) -> anyhow::Result<Option<(Archive<'a>, usize)>> {
     if !bytes.starts_with(ZIP_MAGIC) {
-        return read_held(open_xls(bytes)?, request, sink).map(|()| None);
+        return read_loaded(open_xls(bytes)?, request, sink).map(|()| None);
     }
     let mut archive = ZipArchive::new(Cursor::new(bytes)).context(DAMAGED)?;
     validate_size(&mut archive)?;
@@ -50,9 +51,9 @@ pub fn read<'a>(
     } else if has("[Content_Types].xml") || has("xl/workbook.xml") {
         read_xlsx(bytes, request, sink)?;
     } else if has("mimetype") && has("content.xml") {
-        read_held(open_ods(bytes)?, request, sink)?;
+        read_loaded(open_ods(bytes)?, request, sink)?;
     } else {
-        return only_file(&archive).map(|place| Some((archive, place)));
+        return only_file(&archive).map(|index| Some((archive, index)));
     }
     Ok(None)
 }
@@ -88,19 +89,19 @@ fn validate_size(archive: &mut Archive) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Folders, and the files that macOS adds to an archive, do not count.
+/// The index of the archive's one file. Folders, and the files that macOS adds, do not count.
 fn only_file(archive: &Archive) -> anyhow::Result<usize> {
     let is_content = |name: &str| {
         !name.ends_with(['/', '\\'])
             && !name.starts_with("__MACOSX/")
             && !name.ends_with(".DS_Store")
     };
-    let is_file = |place: &usize| {
-        let name = archive.name_for_index(*place).and_then(Result::ok);
+    let is_file = |index: &usize| {
+        let name = archive.name_for_index(*index).and_then(Result::ok);
         name.is_none_or(|name| is_content(&name))
     };
     match (0..archive.len()).filter(is_file).collect_vec()[..] {
-        [place] => Ok(place),
+        [index] => Ok(index),
         ref files => bail!(
             "this is a zip archive of {} files, and not of one; unpack it first",
             files.len()
@@ -108,20 +109,20 @@ fn only_file(archive: &Archive) -> anyhow::Result<usize> {
     }
 }
 
-/// Cell by cell, so that only the text that cells share is held.
+/// Streams the cells, so that only the shared strings are in memory.
 fn read_xlsx(bytes: &[u8], request: &Request, sink: Sink) -> anyhow::Result<()> {
     let mut workbook = Xlsx::new(Cursor::new(bytes)).context(DAMAGED)?;
     let name = choose_sheet(workbook.sheets_metadata(), request, sink)?;
     let mut cells = workbook.worksheet_cells_reader(&name).context(DAMAGED)?;
-    let mut rows = Rows::new(sink, request.max_row_bytes);
+    let mut rows = RowSender::new(sink, request.max_row_bytes);
     while let Some(cell) = cells.next_cell_with_formula_metadata().context(DAMAGED)? {
         rows.add(cell.pos, &cell.value.into(), cell.formula.is_some())?;
     }
     rows.end_row()
 }
 
-/// For the formats of which calamine holds every sheet.
-fn read_held<R: Read + Seek>(
+/// Reads an .xls or .ods workbook, which calamine has loaded whole.
+fn read_loaded<R: Read + Seek>(
     mut workbook: impl Reader<R>,
     request: &Request,
     sink: Sink,
@@ -129,7 +130,7 @@ fn read_held<R: Read + Seek>(
     let name = choose_sheet(workbook.sheets_metadata(), request, sink)?;
     let range = workbook.worksheet_range(&name).ok().context(DAMAGED)?;
     let (top, left) = range.start().unwrap_or_default();
-    let mut rows = Rows::new(sink, request.max_row_bytes);
+    let mut rows = RowSender::new(sink, request.max_row_bytes);
     for (row, column, value) in range.used_cells() {
         rows.add((top + row as u32, left + column as u32), value, false)?;
     }
@@ -176,7 +177,7 @@ fn choose_sheet(
         }
         return Ok(first.clone());
     };
-    let is_like = |s: &&calamine::Sheet| header::plain(&s.name) == header::plain(wanted);
+    let is_like = |s: &&calamine::Sheet| header::normalize(&s.name) == header::normalize(wanted);
     let exact = sheets.clone().find(|sheet| sheet.name == wanted);
     let found = exact.or_else(|| sheets.filter(is_like).exactly_one().ok());
     let found = found.map(|sheet| sheet.name.clone());

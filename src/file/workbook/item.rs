@@ -1,4 +1,4 @@
-//! What the process that opens a workbook tells its parent, as a line of JSON each.
+//! What the process that opens a workbook tells its parent, as one line of JSON for each item.
 
 use serde::{Deserialize, Serialize};
 

@@ -26,7 +26,7 @@ use super::table::header::{self, Header, MAX_TITLE_ROWS};
 /// The hidden command that runs `child::run`.
 pub const COMMAND: &str = "open-workbook";
 const MAX_FILE_MIB: u64 = 50;
-/// The search for the header ends early in rows that hold this much.
+/// Rows that may be the header are kept in memory, so the search stops once they take this much.
 const MAX_TITLE_BYTES: usize = 1 << 20;
 
 pub enum Content<'a> {
@@ -40,7 +40,7 @@ pub fn has_magic(magic: &[u8]) -> bool {
 }
 
 pub fn open<'a>(input: impl Read, options: &'a Options) -> anyhow::Result<Content<'a>> {
-    let mut output = BufReader::new(Output::start(input, options)?);
+    let mut output = BufReader::new(ChildOutput::start(input, options)?);
     let first = match next_item(&mut output, options)? {
         Some(Item::File) => return Ok(Content::File(Box::new(output))),
         first => first.map(Ok),
@@ -66,10 +66,8 @@ fn below_header<'a>(
         && let Some(row) = rows.next().transpose()?
     {
         let (line, titles) = (row.line, row.content.clone().unwrap_or_default());
-        bytes += (titles
-            .iter()
-            .map(|cell| size_of::<Cell>() + cell.text.len()))
-        .sum::<usize>();
+        let size = |cell: &Cell| size_of::<Cell>() + cell.text.len();
+        bytes += titles.iter().map(size).sum::<usize>();
         candidates.push(Header { line, titles });
         top.push(Ok(row));
     }
@@ -77,6 +75,7 @@ fn below_header<'a>(
         return Ok(Box::new(std::iter::empty()));
     };
     let rows = top.into_iter().chain(rows).map_ok(|Row { line, content }| {
+        // A sheet's rows never end early: every column is there, if only as a blank.
         let content = content.map(|cells| (cells, Ok(usize::MAX)));
         Row { line, content }
     });
@@ -99,12 +98,12 @@ fn next_item(output: &mut impl BufRead, options: &Options) -> io::Result<Option<
 }
 
 /// The child's output, which ends in an error unless the child has succeeded.
-struct Output {
+struct ChildOutput {
     child: Child,
     pipe: ChildStdout,
 }
 
-impl Output {
+impl ChildOutput {
     fn start(input: impl Read, options: &Options) -> anyhow::Result<Self> {
         const NOT_STARTED: &str = "cannot start the process that reads workbooks";
         let mut child = Command::new(std::env::current_exe().context(NOT_STARTED)?)
@@ -129,7 +128,7 @@ impl Output {
     }
 }
 
-impl Read for Output {
+impl Read for ChildOutput {
     fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
         let count = self.pipe.read(out)?;
         if count > 0 || out.is_empty() {
@@ -146,7 +145,7 @@ impl Read for Output {
     }
 }
 
-impl Drop for Output {
+impl Drop for ChildOutput {
     fn drop(&mut self) {
         let _ = self.child.kill();
         let _ = self.child.wait();

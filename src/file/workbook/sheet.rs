@@ -10,8 +10,8 @@ use crate::file::table::cell::{Cell, Fault, Kind};
 const FIRST_ROUNDED: f64 = 1e15;
 const MAX_COLUMNS: usize = 16_384;
 
-/// Holds only the current row.
-pub struct Rows<'a> {
+/// Collects cells, and sends each row as soon as it is complete.
+pub struct RowSender<'a> {
     sink: Sink<'a>,
     max_bytes: usize,
     index: u32,
@@ -19,7 +19,7 @@ pub struct Rows<'a> {
     bytes: usize,
 }
 
-impl<'a> Rows<'a> {
+impl<'a> RowSender<'a> {
     pub fn new(sink: Sink<'a>, max_bytes: usize) -> Self {
         Self {
             sink,
