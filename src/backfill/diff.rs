@@ -94,7 +94,8 @@ impl Diff {
         Ok(self.changes)
     }
 
-    /// One reply may not hold all the documents, so a key is new only if a read finds nothing more.
+    /// A reply is cut off at 16 MB, so the keys that it lacks are read again. They count as new only
+    /// once a read finds none of them.
     async fn flush(&mut self) -> anyhow::Result<()> {
         let mut left = std::mem::take(&mut self.batch);
         self.weight = 0;
@@ -129,7 +130,7 @@ impl Diff {
         let keys = records.iter().map(|record| &record.key);
         let filter = match store.rules.key.len() {
             1 => store.keys_filter(keys),
-            // Other companies with the same parts of a key could fill the reply.
+            // `keys_filter` also matches other combinations of the parts, which could fill the reply.
             _ => doc! {"$or": keys.map(|key| store.key_filter(key)).collect_vec()},
         };
         let names = store.rules.top_level_names();

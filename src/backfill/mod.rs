@@ -1,8 +1,11 @@
 //! What `publish` does: reads files into messages that the workers will accept, and sends them,
 //! or says what they would change.
 
+mod advice;
 mod diff;
 mod reader;
+mod records;
+mod remarks;
 mod sender;
 
 pub use diff::{Cases, Changes, Diff};

@@ -7,15 +7,14 @@ use encoding_rs::Encoding;
 use itertools::Itertools;
 use mongodb::bson::DateTime;
 
-use crate::file::{self, Column, Role, Row, advice};
+use super::advice;
+use super::records::{records, unwrap_numbers};
+use super::remarks::Remarks;
+use crate::file::{self, Column, Role, Row};
 use crate::input::fields::{self, RecordReader};
-use crate::input::tally::{Presence, RECORDS_TO_JUDGE_PATHS, Tally};
 use crate::input::{Dates, Decoder, Envelope, Json, Mapping};
 use crate::record::{Field, Record, Rejection, text};
 use crate::setting_types::FieldPaths;
-
-/// For each field of a file.
-const MAX_SKIPS_NAMED: u64 = 10;
 
 /// How the user wants the files read.
 pub struct Choices {
@@ -47,7 +46,7 @@ pub struct Faults {
 
 /// Reads files into messages, and decodes each as a worker would before passing it on.
 ///
-/// A bad row is reported and skipped. It does not promise that MongoDB will accept a record.
+/// A bad row is reported and skipped. The reader does not promise that MongoDB will accept a record.
 pub struct Reader {
     choices: Choices,
     /// Where the fields are in the files.
@@ -58,17 +57,6 @@ pub struct Reader {
     worker: Decoder,
     is_canonical: bool,
     dates: Dates,
-}
-
-/// What one file has shown so far.
-struct Seen {
-    rows: u64,
-    blocked: u64,
-    tally: Tally,
-    /// The columns and checks that have given advice, by their places. Each gives it once.
-    advised: Vec<(usize, usize)>,
-    /// Advice to show if the first row is the only one, since it may be a wrapper around records.
-    envelope_advice: Option<String>,
 }
 
 impl Reader {
@@ -103,7 +91,7 @@ impl Reader {
         if is_canonical {
             worker.mapping = Mapping::identity(rules);
         }
-        // The workers read a message by the same settings, which must not change a date again.
+        // A worker would apply `date_formats` or a pattern again to a date that is sent as text.
         let has_pattern = |field: &Field| field.value_type.is_some() && field.pattern.is_some();
         let dates = match rules.calendar.has_formats() || rules.table.iter().any(has_pattern) {
             true => Dates::Wrapped,
@@ -137,13 +125,8 @@ impl Reader {
             max_row_bytes: self.worker.max_bytes,
             remark,
         };
-        let mut seen = Seen {
-            rows: 0,
-            blocked: 0,
-            tally: Tally::new(&self.mapping),
-            advised: Vec::new(),
-            envelope_advice: None,
-        };
+        let (rules, chosen) = (&self.worker.rules, &self.choices.fields);
+        let mut remarks = Remarks::new(rules, &self.mapping, chosen, remark);
         let failure = match file::objects(input, &options) {
             Err(error) => Some(error),
             Ok(mut rows) => loop {
@@ -152,8 +135,8 @@ impl Reader {
                     end => break end.err().map(Into::into),
                 };
                 let line = row.line;
-                match self.read_row(row, &mut seen, remark) {
-                    Ok(messages) if messages.is_empty() => seen.blocked += 1,
+                match self.read_row(row, &mut remarks) {
+                    Ok(messages) if messages.is_empty() => remarks.blocked += 1,
                     Ok(messages) => messages.into_iter().try_for_each(&mut *sink)?,
                     Err(rejection) => {
                         remark(format!("line {line}: {rejection}"));
@@ -162,31 +145,11 @@ impl Reader {
                 }
             },
         };
-        if let Some(advice) = seen.envelope_advice.filter(|_| seen.rows == 1) {
-            remark(format!("the whole file is read as one record; {advice}"));
-        }
-        if (1..RECORDS_TO_JUDGE_PATHS).contains(&seen.tally.records) {
-            self.report_unmatched(&seen.tally, remark);
-        }
-        let names = Mapping::identity(&self.worker.rules);
-        for (name, field) in names.all().zip(&seen.tally.fields) {
-            if let count @ 1.. = field.counts[Presence::Invalid as usize] {
-                let name = &name[0];
-                remark(format!(
-                    "rows in which an invalid value of {name} is skipped: {count}"
-                ));
-            }
-        }
-        if seen.blocked > 0 {
-            remark(format!(
-                "rows left out, because the corrections block their names: {}",
-                seen.blocked
-            ));
-        }
+        remarks.sum_up();
         if let Some(error) = failure {
             remark(format!("{error:#}"));
             faults.bad_files += 1;
-        } else if seen.rows == 0 {
+        } else if remarks.rows == 0 {
             remark("holds no records".into());
         }
         Ok(())
@@ -195,67 +158,27 @@ impl Reader {
     fn read_row(
         &self,
         row: Row<Json>,
-        seen: &mut Seen,
-        remark: &dyn Fn(String),
+        remarks: &mut Remarks,
     ) -> Result<Vec<EncodedRecord>, Rejection> {
-        seen.rows += 1;
+        remarks.rows += 1;
         let mut object = row.content?;
-        file::unwrap_numbers(&mut object);
+        unwrap_numbers(&mut object);
         if !self.choices.separators.is_empty() {
             object = file::split_lists(object, &self.columns, &self.choices.separators)?;
         }
         let rules = &self.worker.rules;
-        let checks = advice::CHECKS.iter().enumerate();
-        for ((place, column), (kind, check)) in
-            self.columns.iter().enumerate().cartesian_product(checks)
-        {
-            if !seen.advised.contains(&(place, kind))
-                && let Some(advice) = check(&object, column, rules)
-            {
-                remark(format!("line {}: {advice}", row.line));
-                seen.advised.push((place, kind));
-            }
-        }
+        remarks.advise(row.line, &object, &self.columns);
         let mut reader = RecordReader::new(rules, &self.mapping, &|_| None);
-        let records = file::records(&object, rules, &mut reader, self.default_stamp);
+        let records = records(&object, rules, &mut reader, self.default_stamp);
         let records = records.map_err(|bad| match self.shape_advice(&object) {
             Some(advice) => bad.reason.because(format!("{}; {advice}", bad.detail)),
             None => bad,
         })?;
-        self.count(row.line, &reader.tally, &mut seen.tally, remark);
-        if seen.rows == 1 {
-            seen.envelope_advice = self.shape_advice(&object);
+        remarks.count(row.line, &reader.tally);
+        if remarks.rows == 1 {
+            remarks.wrapper_advice = self.shape_advice(&object);
         }
         records.into_iter().map(|r| self.message(r)).collect()
-    }
-
-    /// Adds a row that was read to the file's tally, and names the first few values that it skips.
-    fn count(&self, line: u64, row: &Tally, file: &mut Tally, remark: &dyn Fn(String)) {
-        file.add(row);
-        for (ours, all) in row.fields.iter().zip(&file.fields) {
-            if let Some(why) = &ours.skipped
-                && all.counts[Presence::Invalid as usize] <= MAX_SKIPS_NAMED
-            {
-                remark(format!("line {line}: skipped a value: {why}"));
-            }
-        }
-        if row.records > 0 && file.records == RECORDS_TO_JUDGE_PATHS {
-            self.report_unmatched(file, remark);
-        }
-    }
-
-    /// A path that an option gives is left out, since the file must have it.
-    fn report_unmatched(&self, tally: &Tally, remark: &dyn Fn(String)) {
-        for (field, warning) in tally.unmatched(&self.mapping, &self.worker.rules) {
-            if self
-                .choices
-                .fields
-                .iter()
-                .all(|(chosen, _)| *chosen != field)
-            {
-                remark(warning);
-            }
-        }
     }
 
     fn shape_advice(&self, object: &Json) -> Option<String> {

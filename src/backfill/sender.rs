@@ -8,7 +8,7 @@ use anyhow::Context;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep_until};
 
-use super::EncodedRecord;
+use super::reader::EncodedRecord;
 use crate::amqp::{self, Broker, Outgoing, Publisher, Queue, WINDOW_BYTES};
 
 /// The most messages that are sent before their confirms are awaited.

@@ -1,7 +1,6 @@
 //! Streams the rows of a file, telling its format from its content. This serves `publish` and the
 //! corrections file, and never a delivery.
 
-pub mod advice;
 mod columns;
 pub mod corrections;
 mod csv;
@@ -11,7 +10,6 @@ mod lines;
 mod list_cell;
 mod options;
 mod peek;
-mod records;
 mod row;
 mod split;
 mod table;
@@ -26,7 +24,6 @@ use flate2::read::MultiGzDecoder;
 pub use self::columns::{Column, Role, columns};
 pub use self::options::Options;
 use self::peek::{SAMPLE_BYTES, peek};
-pub use self::records::{records, unwrap_numbers};
 use self::row::Objects;
 pub use self::row::Row;
 pub use self::split::split_lists;

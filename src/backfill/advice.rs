@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::Column;
+use crate::file::Column;
 use crate::input::Json;
 use crate::record::{Rules, ValueType, text};
 
@@ -24,9 +24,12 @@ fn unsplit_list(object: &Json, column: &Column, _: &Rules) -> Option<String> {
     })
 }
 
+/// Finds a number such as `1.200`, whose point may have been meant to separate thousands.
 fn decimal_point(object: &Json, column: &Column, _: &Rules) -> Option<String> {
-    let is_unsure = matches!(column.value_type, Some(ValueType::Number(None)));
-    on_entries(object, is_unsure.then_some(column)?, |text| {
+    if !matches!(column.value_type, Some(ValueType::Number(None))) {
+        return None;
+    }
+    on_entries(object, column, |text| {
         let (whole, fraction) = text.trim_start_matches('-').split_once('.')?;
         let may_be_thousands = whole.len() <= 3 && whole != "0" && fraction.len() == 3;
         may_be_thousands.then_some(
@@ -35,37 +38,36 @@ fn decimal_point(object: &Json, column: &Column, _: &Rules) -> Option<String> {
     })
 }
 
-/// Under a type, such a mark is absent or invalid.
+/// Finds text such as `N/A` that would be stored. A field with a type never stores it.
 fn absent_mark(object: &Json, column: &Column, rules: &Rules) -> Option<String> {
-    on_entries(
-        object,
-        column.value_type.is_none().then_some(column)?,
-        |text| {
-            let advice = text::absent_advice(text).filter(|_| !rules.is_absent(text, None))?;
-            Some(format!(", which is read as a value; {advice}"))
-        },
-    )
+    if column.value_type.is_some() {
+        return None;
+    }
+    on_entries(object, column, |text| {
+        let advice = text::absent_advice(text).filter(|_| !rules.is_absent(text, None))?;
+        Some(format!(", which is read as a value; {advice}"))
+    })
 }
 
-/// As in `9.13101E+17`. A spreadsheet shows a number in this way from 12 digits on.
+/// Finds text such as `9.13101E+17`, which is how a spreadsheet shows a code of 12 digits or more.
 fn rounded_code(object: &Json, column: &Column, _: &Rules) -> Option<String> {
-    on_entries(
-        object,
-        column.value_type.is_none().then_some(column)?,
-        |text| {
-            let (digits, exponent) = text.split_once('+')?;
-            let digits = digits.strip_suffix(['E', 'e'])?.replace(',', ".");
-            let is_rounded = (1.0..10.0).contains(&digits.parse::<f64>().ok()?)
-                && exponent.parse::<u8>().ok()? >= 11;
-            is_rounded.then_some(
-                ", which looks like a code that a spreadsheet has rounded; save the column as text"
-                    .into(),
-            )
-        },
-    )
+    if column.value_type.is_some() {
+        return None;
+    }
+    on_entries(object, column, |text| {
+        let (digits, exponent) = text.split_once('+')?;
+        let digits = digits.strip_suffix(['E', 'e'])?.replace(',', ".");
+        let is_rounded = (1.0..10.0).contains(&digits.parse::<f64>().ok()?)
+            && exponent.parse::<u8>().ok()? >= 11;
+        is_rounded.then_some(
+            ", which looks like a code that a spreadsheet has rounded; save the column as text"
+                .into(),
+        )
+    })
 }
 
-/// The first advice for the column's text, or for an entry of its list. It continues a sentence.
+/// The first advice for the column's text, or for an entry of its list. What `advise` returns is
+/// appended to a sentence that quotes the text.
 fn on_entries(
     object: &Json,
     column: &Column,
