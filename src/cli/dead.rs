@@ -1,13 +1,14 @@
 use std::process::ExitCode;
 
-use anyhow::{anyhow, ensure};
+use anyhow::ensure;
 use base64::prelude::*;
 use indexmap::IndexMap;
 use itertools::Itertools;
 use serde_json::json;
 
-use super::Usage;
-use super::lock::exclusively;
+use super::exit::Usage;
+use super::inputs;
+use super::locking::exclusively;
 use super::output::{self, Format, printable};
 use crate::amqp::{self, DeadLetter, Disposal, Queue};
 use crate::ingest::Input;
@@ -146,12 +147,8 @@ async fn sweep(
     settings: &Settings,
     mut visit: impl AsyncFnMut(&Input, &DeadLetter) -> anyhow::Result<()>,
 ) -> anyhow::Result<u64> {
-    let names = || settings.inputs.iter().map(|input| &input.name);
-    if let Some(unknown) = choice.input.iter().find(|name| !names().contains(name)) {
-        Err(Usage(anyhow!(
-            "no input is called {unknown:?}; the inputs are {}",
-            names().join(", ")
-        )))?;
+    for name in &choice.input {
+        inputs::named(&settings.inputs, name).map_err(Usage)?;
     }
     let (mut count, limit) = (0, choice.limit.unwrap_or(u64::MAX));
     for input in settings

@@ -4,8 +4,9 @@ use anyhow::anyhow;
 use indicatif::ProgressBar;
 use serde_json::json;
 
+use super::exit::Usage;
 use super::output::{Format, printable};
-use super::{Usage, rewriting, suggest};
+use super::{rewriting, suggest};
 use crate::dedupe::{self, Summary, Tally};
 use crate::file::corrections;
 use crate::record::text::counted;

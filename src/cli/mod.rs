@@ -3,8 +3,12 @@
 mod check;
 mod dead;
 mod dedupe;
+mod diff;
+mod exit;
 mod health;
+mod inputs;
 mod lock;
+mod locking;
 mod other_rules;
 mod output;
 mod publish;
@@ -20,6 +24,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use self::exit::{Usage, success_if};
 use crate::daemon;
 use crate::file::workbook;
 use crate::settings::Settings;
@@ -96,11 +101,6 @@ enum Command {
     OpenWorkbook(workbook::Request),
 }
 
-/// An error in the arguments or the settings, which exits 2.
-#[derive(Debug, thiserror::Error)]
-#[error("{0:#}")]
-struct Usage(anyhow::Error);
-
 pub fn main() -> ExitCode {
     match execute(Cli::parse()) {
         Ok(code) => code,
@@ -125,6 +125,7 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
         .map(PathBuf::from);
     let mut settings = Settings::load(file.as_deref()).map_err(Usage)?;
     settings.log.install().map_err(Usage)?;
+    // These commands must keep working while the corrections file is broken.
     if !matches!(
         cli.command,
         Command::Health(_) | Command::Lock(_) | Command::Status(_) | Command::Dead(_)
@@ -144,6 +145,7 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
             Command::Dead(command) => dead::run(command, &settings).await,
             Command::Lock(command) => lock::run(command, &settings).await,
             Command::Health(format) => health::run(format, &settings),
+            // Handled above.
             Command::OpenWorkbook(_) => Ok(ExitCode::SUCCESS),
         }
     });
@@ -159,8 +161,4 @@ async fn run(settings: Settings) -> ExitCode {
         tracing::error!("{error:#}");
     }
     success_if(outcome.is_ok())
-}
-
-fn success_if(success: bool) -> ExitCode {
-    ExitCode::from(u8::from(!success))
 }

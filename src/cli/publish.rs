@@ -7,20 +7,18 @@ use std::process::ExitCode;
 use anyhow::Context;
 use clap::builder::NonEmptyStringValueParser as NonEmpty;
 use encoding_rs::Encoding;
-use itertools::Itertools;
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
+use super::exit::{Usage, success_if};
 use super::output::{self, Format};
-use super::{Usage, success_if};
+use super::{diff, inputs};
 use crate::amqp::Queue;
-use crate::backfill::{
-    self, Cases, Changes, Choices, Diff, EncodedRecord, Faults, Reader, Windows,
-};
+use crate::backfill::{self, Choices, Diff, EncodedRecord, Faults, Reader, Windows};
 use crate::input::{self, Dates, Mapping};
 use crate::record::text::counted;
-use crate::record::{ABBS, NAME, Rules, SOURCE};
+use crate::record::{ABBS, NAME, SOURCE};
 use crate::settings::Settings;
 
 #[derive(clap::Args)]
@@ -82,13 +80,14 @@ fn field_and_path(text: &str) -> Result<(String, String), &'static str> {
 
 impl Args {
     fn choices(&self, settings: &Settings) -> anyhow::Result<Choices> {
-        let named = |name: &String| {
-            let names = settings.inputs.iter().map(|input| &input.name).join(", ");
-            let input = settings.inputs.iter().find(|input| input.name == *name);
-            let why = format!("--input: no input is called {name:?}; the inputs are {names}");
-            input.map(|input| &input.mapping).context(why)
+        let base = match &self.input {
+            Some(name) => {
+                &inputs::named(&settings.inputs, name)
+                    .context("--input")?
+                    .mapping
+            }
+            None => &settings.mapping,
         };
-        let base = self.input.as_ref().map_or(Ok(&settings.mapping), named)?;
         let flags = [
             (NAME, &self.name_field),
             (ABBS, &self.abbs_field),
@@ -115,7 +114,7 @@ pub async fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
         output::note("--observed-at does not apply, since no field has the rule newest");
     }
     if args.diff {
-        return diff(args, reader, &settings).await;
+        return compare(args, reader, &settings).await;
     } else if args.dry_run {
         let names = Mapping::identity(&settings.rules);
         let mut print =
@@ -139,55 +138,12 @@ pub async fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
     Ok(exit_code(faults))
 }
 
-async fn diff(args: Args, reader: Reader, settings: &Settings) -> anyhow::Result<ExitCode> {
+async fn compare(args: Args, reader: Reader, settings: &Settings) -> anyhow::Result<ExitCode> {
     let (mut diff, runtime) = (Diff::new(settings.store()).await?, Handle::current());
-    let mut compare = |message: EncodedRecord| runtime.block_on(diff.push(message.record));
-    let faults = block_in_place(|| read_files(&args, &reader, &mut compare))?;
-    let changes = diff.finish().await?;
-    if changes.refused.count > 0 {
-        let records = counted(changes.refused.count, "record");
-        let samples = changes.refused.samples.join("; ");
-        output::note(format_args!(
-            "{records} would be refused, such as {samples}"
-        ));
-    }
-    let fields = settings.rules.table.iter().zip(&changes.fields);
-    let fields = fields.map(|(field, changes)| {
-        let counts = json!({"filled": changes.filled.count, "changed": changes.changed.count});
-        (field.path.as_str(), counts)
-    });
-    let (records, new) = (changes.records, changes.new.count);
-    args.format.report(
-        json!({"records": records, "new": new, "fields": fields.collect::<Value>()}),
-        describe(&changes, &settings.rules),
-    )?;
+    let mut push = |message: EncodedRecord| runtime.block_on(diff.push(message.record));
+    let faults = block_in_place(|| read_files(&args, &reader, &mut push))?;
+    diff::report(&diff.finish().await?, &settings.rules, args.format)?;
     Ok(exit_code(faults))
-}
-
-fn describe(changes: &Changes, rules: &Rules) -> String {
-    let samples = |cases: &Cases, label: &str| {
-        let line = |sample: &String| format!("\n  {label:<7} {}", output::printable(sample));
-        cases.samples.iter().map(line).join("")
-    };
-    let mut fields = rules
-        .table
-        .iter()
-        .zip(&changes.fields)
-        .map(|(field, changes)| {
-            let (filled, changed) = (&changes.filled, &changes.changed);
-            let samples = samples(filled, "filled") + &samples(changed, "changed");
-            format!(
-                "{}: {} filled, {} changed{samples}",
-                field.path, filled.count, changed.count
-            )
-        });
-    format!(
-        "{}, of which {} for companies that are not stored{}\n{}",
-        counted(changes.records, "record"),
-        changes.new.count,
-        samples(&changes.new, "new"),
-        fields.join("\n")
-    )
 }
 
 fn exit_code(faults: Faults) -> ExitCode {

@@ -6,8 +6,9 @@ use itertools::Itertools;
 use mongodb::bson::Document;
 use serde_json::json;
 
+use super::exit::Usage;
 use super::output::{Format, printable};
-use super::{Usage, rewriting};
+use super::rewriting;
 use crate::record::sources::{OTHER, Retraction};
 use crate::record::text::{self, counted};
 use crate::record::{Rules, ValueType};

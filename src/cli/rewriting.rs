@@ -4,7 +4,7 @@ use indicatif::ProgressBar;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::lock::exclusively;
+use super::locking::exclusively;
 use super::other_rules::InUse;
 use super::output;
 use crate::rewrite::{Backup, Progress};

@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 use itertools::Itertools;
 use serde_json::json;
 
-use super::Usage;
+use super::exit::Usage;
 use super::output::{Format, printable};
 use super::why::Why;
 use crate::record::sources::BY_SOURCE;

@@ -7,9 +7,9 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::time::Instant;
 
+use super::exit::{Usage, success_if};
 use super::other_rules::InUse;
 use super::output::{self, Format, printable};
-use super::{Usage, success_if};
 use crate::amqp::{self, Connection, Queue};
 use crate::ingest::Input;
 use crate::settings::Settings;

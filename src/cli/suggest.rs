@@ -7,7 +7,7 @@ use indicatif::ProgressBar;
 use itertools::Itertools;
 use serde_json::json;
 
-use super::Usage;
+use super::exit::Usage;
 use super::output::{self, Format, printable};
 use crate::dedupe::suggest::{MAX_NAMES, Rename, Suggestions, suggest};
 use crate::record::text::{self, counted};

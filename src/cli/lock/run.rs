@@ -5,10 +5,10 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use super::{obtain, parse_name};
+use crate::cli::locking::obtain;
 use crate::cli::output::note;
 use crate::lock::supervisor::supervise;
-use crate::lock::{Claim, Locks, TTLS};
+use crate::lock::{self, Claim, Locks, TTLS};
 
 /// `EX_TEMPFAIL` of sysexits.h.
 const NO_LOCK: u8 = 75;
@@ -29,6 +29,16 @@ pub struct Args {
     /// The command, which gets LOCK_FENCE in its environment
     #[arg(last = true, required = true, value_name = "CMD")]
     command: Vec<OsString>,
+}
+
+fn parse_name(name: &str) -> Result<String, String> {
+    let why = || {
+        format!(
+            "a name has 1 to {} bytes and no control character",
+            lock::MAX_TEXT_BYTES
+        )
+    };
+    lock::is_usable(name).then(|| name.into()).ok_or_else(why)
 }
 
 fn parse_ttl(text: &str) -> Result<Duration, &'static str> {
