@@ -4,7 +4,7 @@ use itertools::Itertools;
 use serde_json::json;
 
 use super::exit::success_if;
-use super::other_rules::InUse;
+use super::other_rules::ReplicaRules;
 use super::output::{Format, printable};
 use crate::finding::{Finding, Status};
 use crate::ingest::Input;
@@ -15,16 +15,16 @@ use crate::settings::Settings;
 pub async fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
     let store = settings.store();
     let locks = Locks::new(&settings.mongo);
-    let (broker, database, locks, in_use) = tokio::join!(
+    let (broker, database, locks, replicas) = tokio::join!(
         diagnose_inputs(&settings.inputs),
         store.diagnose_fully(),
         locks.diagnose(),
-        InUse::find(settings)
+        ReplicaRules::find(settings)
     );
     // Invalid settings would have stopped the command before this point.
     let mut findings = vec![Finding::ok("settings", "valid")];
     findings.push(Finding::ok("rules", describe(&settings.rules)));
-    findings.extend(in_use.compare(&settings.rules));
+    findings.extend(replicas.compare(&settings.rules));
     findings.extend(broker.into_iter().chain(database).chain(locks));
 
     for finding in &findings {

@@ -3,13 +3,12 @@ use std::process::ExitCode;
 use anyhow::ensure;
 use base64::prelude::*;
 use indexmap::IndexMap;
-use itertools::Itertools;
 use serde_json::json;
 
 use super::exit::Usage;
 use super::inputs;
 use super::locking::exclusively;
-use super::output::{self, Format, printable};
+use super::output::{self, Format, printable, printable_lines};
 use crate::amqp::{self, DeadLetter, Disposal, Queue};
 use crate::ingest::Input;
 use crate::input::Decoder;
@@ -94,7 +93,7 @@ async fn list(
     format: Format,
     settings: &Settings,
 ) -> anyhow::Result<ExitCode> {
-    let (decoder, mut causes) = (settings.decoder(), Summary::default());
+    let (decoder, mut causes) = (settings.decoder(), Causes::default());
     let visit = async |input: &Input, letter: &DeadLetter| {
         if !summary {
             return print(input, letter, format, &decoder).await;
@@ -111,9 +110,9 @@ async fn list(
 
 /// For each input, reason and cause, the detail of its oldest letter and the number of letters.
 #[derive(Default)]
-struct Summary(IndexMap<[String; 3], (String, u64)>);
+struct Causes(IndexMap<[String; 3], (String, u64)>);
 
-impl Summary {
+impl Causes {
     fn add(&mut self, input: &Input, letter: &DeadLetter) {
         let [reason, mut detail] = [&letter.reason, &letter.detail].map(|t| text::excerpt(t, 1000));
         let mut key = [input.name.clone(), reason, Rejection::cause(&detail)];
@@ -235,5 +234,5 @@ async fn print(
         format!("    {detail}"),
         format!("    {}", text::excerpt(&readable, SHOWN_BODY_BYTES)),
     ];
-    format.report(row, lines.iter().map(|line| printable(line)).join("\n"))
+    format.report(row, printable_lines(&lines))
 }

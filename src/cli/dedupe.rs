@@ -42,22 +42,22 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         Err(Usage(anyhow!(fault)))?;
     }
 
-    let (outcome, mut summary) = rewriting::apply(settings, async |backup, bar| {
+    let (outcome, mut written) = rewriting::apply(settings, async |backup, bar| {
         dedupe::apply(&store, backup, args.move_keyless, bar).await
     })
     .await;
-    summary.json["index"] = outcome.is_ok().into();
-    summary.lines.push(match outcome {
+    written.json["index"] = outcome.is_ok().into();
+    written.lines.push(match outcome {
         Ok(_) => "unique index  in place".into(),
         Err(_) => "unique index  not confirmed".into(),
     });
     if let Some(left) = outcome.as_ref().ok().filter(|left| left.count > 0) {
-        summary.json["unconvertible"] = json!(left);
-        summary
+        written.json["unconvertible"] = json!(left);
+        written
             .lines
             .extend(section(left, "document", UNCONVERTIBLE));
     }
-    args.format.report(summary.json, summary.lines.join("\n"))?;
+    args.format.report(written.json, written.lines.join("\n"))?;
     outcome.map(|_| ExitCode::SUCCESS)
 }
 

@@ -10,10 +10,11 @@ use crate::lock::Locks;
 use crate::record::Rules;
 use crate::settings::Settings;
 
-/// The fingerprints that replicas have had in the last minute, and how long ago.
-pub struct InUse(Vec<(String, Duration)>);
+/// The fingerprints of the rules that replicas ran with in the last minute, each with the time
+/// since it was last seen.
+pub struct ReplicaRules(Vec<(String, Duration)>);
 
-impl InUse {
+impl ReplicaRules {
     /// Finds none if the locks collection cannot be read, which `check` reports by itself.
     pub async fn find(settings: &Settings) -> Self {
         let found = Locks::new(&settings.mongo).recent_fingerprints().await;

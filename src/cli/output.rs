@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use itertools::Itertools;
 use serde_json::Value;
 
 #[derive(clap::Args, Clone, Copy)]
@@ -50,6 +51,11 @@ pub fn printable(text: &str) -> String {
         }
     }
     safe
+}
+
+/// Joins the lines, each made `printable`, so that a value cannot start a line of its own.
+pub fn printable_lines(lines: &[String]) -> String {
+    lines.iter().map(|line| printable(line)).join("\n")
 }
 
 /// Drawn on a terminal only. A spinner if the length is unknown.

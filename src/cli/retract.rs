@@ -3,11 +3,10 @@ use std::process::ExitCode;
 use anyhow::{Context, anyhow, ensure};
 use indicatif::ProgressBar;
 use itertools::Itertools;
-use mongodb::bson::Document;
 use serde_json::json;
 
 use super::exit::Usage;
-use super::output::{Format, printable};
+use super::output::{Format, printable_lines};
 use super::rewriting;
 use crate::record::sources::{OTHER, Retraction};
 use crate::record::text::{self, counted};
@@ -40,7 +39,7 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
     let (store, rules) = (rewriting::store(settings), &settings.rules);
     let retraction = retraction(&args, rules).map_err(Usage)?;
     let key = args.name.iter().map(|part| rules.clean_key_part(part));
-    let filter: Document = store.key_filter(&key.collect_vec());
+    let filter = store.key_filter(&key.collect_vec());
     let mut summary = Summary::default();
     if !args.apply {
         let bar = &mut ProgressBar::hidden();
@@ -48,7 +47,8 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         bar.finish_and_clear();
         let mut lines = describe(&summary, &retraction, "would be");
         lines.extend((summary.companies > 0).then(|| "Add --apply to do this.".into()));
-        args.format.report(json!(summary), lines.join("\n"))?;
+        args.format
+            .report(json!(summary), printable_lines(&lines))?;
         return Ok(ExitCode::SUCCESS);
     }
 
@@ -65,7 +65,7 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
     for (name, value) in written.json.as_object().into_iter().flatten() {
         row[name] = value.clone();
     }
-    args.format.report(row, lines.join("\n"))?;
+    args.format.report(row, printable_lines(&lines))?;
     outcome?;
     ensure!(
         summary.given_up == 0,
@@ -148,5 +148,5 @@ fn describe(summary: &Summary, retraction: &Retraction, verb: &str) -> Vec<Strin
             "Left alone: {count} for which {source} has sent nothing since it was listed"
         ));
     }
-    lines.iter().map(|line| printable(line)).collect()
+    lines
 }

@@ -1,11 +1,11 @@
-//! What `dedupe` and `retract` share: their lock, their progress bar and the summary of a run.
+//! What `dedupe` and `retract` share: their lock, their progress bar and the report of what a run wrote.
 
 use indicatif::ProgressBar;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::locking::exclusively;
-use super::other_rules::InUse;
+use super::other_rules::ReplicaRules;
 use super::output;
 use crate::rewrite::{Backup, Progress};
 use crate::settings::Settings;
@@ -33,7 +33,7 @@ pub fn store(settings: &Settings) -> Store {
 }
 
 /// What a run has written, even if it then failed.
-pub struct Summary {
+pub struct Written {
     pub json: Value,
     pub lines: Vec<String>,
 }
@@ -42,8 +42,8 @@ pub struct Summary {
 pub async fn apply<T>(
     settings: &Settings,
     job: impl AsyncFnOnce(&mut Backup, &mut ProgressBar) -> anyhow::Result<T>,
-) -> (anyhow::Result<T>, Summary) {
-    InUse::find(settings).await.warn(&settings.rules);
+) -> (anyhow::Result<T>, Written) {
+    ReplicaRules::find(settings).await.warn(&settings.rules);
     let collection = &settings.mongo.collection;
     let (mut backup, mut bar) = (Backup::of(collection), ProgressBar::hidden());
     let job = job(&mut backup, &mut bar);
@@ -53,7 +53,7 @@ pub async fn apply<T>(
         true => "none".into(),
         false => collections.iter().join(", "),
     };
-    let summary = Summary {
+    let written = Written {
         json: json!({"changed": changed, "removed": removed, "backups": collections}),
         lines: vec![
             format!("changed       {changed}"),
@@ -61,5 +61,5 @@ pub async fn apply<T>(
             format!("backups       {copies}"),
         ],
     };
-    (outcome, summary)
+    (outcome, written)
 }

@@ -8,8 +8,8 @@ use serde_json::json;
 use tokio::time::Instant;
 
 use super::exit::{Usage, success_if};
-use super::other_rules::InUse;
-use super::output::{self, Format, printable};
+use super::other_rules::ReplicaRules;
+use super::output::{self, Format, printable_lines};
 use crate::amqp::{self, Connection, Queue};
 use crate::ingest::Input;
 use crate::settings::Settings;
@@ -17,6 +17,7 @@ use crate::settings::Settings;
 /// How long the queues must stay empty. The management API's counts can be 10 s old: by default a
 /// queue reports every 5 s, and its reports are collected every 5 s.
 const QUIET_FOR: Duration = Duration::from_secs(12);
+/// How long the management API may give no count of unacked messages before `--wait` fails.
 const WAIT_FOR_COUNTS: Duration = Duration::from_secs(70);
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -54,10 +55,10 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         wait_until_idle(async || of_all(&settings.inputs).await).await?;
     }
     let store = settings.store();
-    let (queues, companies, in_use) = tokio::join!(
+    let (queues, companies, replicas) = tokio::join!(
         of_all(&settings.inputs),
         store.count(),
-        InUse::find(settings)
+        ReplicaRules::find(settings)
     );
 
     let (mut row, mut lines, mut errors) = (json!({}), Vec::new(), Vec::new());
@@ -89,12 +90,11 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         Err(error) => errors.push(error.to_string()),
     }
     if !lines.is_empty() {
-        args.format
-            .report(row, lines.iter().map(|line| printable(line)).join("\n"))?;
+        args.format.report(row, printable_lines(&lines))?;
     }
-    // The figures need no corrections, so a half-edited file does not fail this command.
-    match (!in_use.is_empty()).then(|| settings.rules_with_corrections()) {
-        Some(Ok(rules)) => in_use.warn(&rules),
+    // Only this comparison needs the corrections, so a broken file of them is just a warning.
+    match (!replicas.is_empty()).then(|| settings.rules_with_corrections()) {
+        Some(Ok(rules)) => replicas.warn(&rules),
         Some(Err(error)) => output::note(format_args!(
             "warning: cannot compare these rules with the replicas': {error:#}"
         )),

@@ -38,7 +38,7 @@ pub async fn run(field: &str, format: Format, settings: &Settings) -> anyhow::Re
     }
     let mut unprintable = 0;
     for (from, Rename { to, value }) in &found.renames {
-        // CSV has no escapes, so a terminal would obey such a name.
+        // CSV cannot escape control characters, so they would reach the terminal.
         if !format.json && [from, to].iter().any(|name| printable(name) != **name) {
             unprintable += 1;
             continue;
@@ -50,8 +50,9 @@ pub async fn run(field: &str, format: Format, settings: &Settings) -> anyhow::Re
     Ok(ExitCode::SUCCESS)
 }
 
-/// A spreadsheet runs a formula and rewrites a number. A zero-width space before either keeps it
-/// text, and is trimmed when the corrections are read.
+/// The name as a CSV cell. A spreadsheet would run a name that looks like a formula, and rewrite one
+/// that looks like a number. A leading zero-width space prevents both, and is trimmed when the
+/// corrections are read.
 fn cell(name: &str) -> String {
     let start = text::fold_width(name);
     let is_text = !start.starts_with(['=', '+', '-', '@']) && start.parse::<f64>().is_err();

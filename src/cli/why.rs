@@ -8,7 +8,7 @@ use mongodb::bson::{Bson, DateTime, RawBsonRef, RawDocument};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::output::printable;
+use super::output::printable_lines;
 use crate::record::order::Ordered;
 use crate::record::sources::{CHANGED_AT, OTHER, derived};
 use crate::record::{Field, Rules, stored};
@@ -35,7 +35,7 @@ struct Said {
     source: String,
     value: Value,
     observed_at: Option<String>,
-    /// Of any of the source's values for this company.
+    /// When any of the source's values for this company last changed.
     changed_at: Option<String>,
     /// Whether the company has this value, or an entry of this list.
     used: bool,
@@ -93,29 +93,27 @@ impl Why {
                     .push("  * no source holds this value, so it may have been set by hand".into());
             }
         }
-        lines.iter().map(|line| printable(line)).join("\n")
+        printable_lines(&lines)
     }
 }
 
 fn explain(company: &RawDocument, field: &Field, rules: &Rules) -> Explained {
     let (sources, value) = (&rules.sources, field.value(company));
     let is_ours = |theirs| value.map(Ordered) == Some(Ordered(theirs));
-    let pinned_by = derived::pinned(company, field, sources).filter(|pinned| is_ours(*pinned));
-    let pinned_by = pinned_by.and_then(|_| {
-        let holds_it = |name: &&String| {
-            let said = sources
-                .named(name)
-                .and_then(|s| derived::said(company, field, s));
-            said.is_some_and(is_ours)
-        };
-        field.prefer.iter().find(holds_it).cloned()
-    });
+    let is_pinned = derived::pinned(company, field, sources).is_some_and(is_ours);
+    let holds_it = |name: &&String| {
+        let source = sources.named(name);
+        let said = source.and_then(|source| derived::said(company, field, source));
+        is_pinned && said.is_some_and(is_ours)
+    };
+    let pinned_by = field.prefer.iter().find(holds_it).cloned();
     let entries = value.into_iter().flat_map(|v| derived::listed(field, v));
     let entries: BTreeSet<_> = entries.map(Ordered).collect();
     let is_used = |theirs| match field.rule.takes_list() && pinned_by.is_none() {
         true => derived::listed(field, theirs).any(|entry| entries.contains(&Ordered(entry))),
         false => is_ours(theirs),
     };
+    // Until its first write under `record.sources`, all that a company holds belongs to `other`.
     let mut all = Vec::from_iter(sources.is_new_to(company).then_some((OTHER, company)));
     for (name, said) in sources.all_in(company) {
         let source = sources.iter().find(|source| source.stored_name == *name);
