@@ -14,8 +14,8 @@ type Check = fn(&Json, &Column, &Rules) -> Option<String>;
 /// Each gives advice if a column's value is probably not what it is read as.
 pub const CHECKS: [Check; 4] = [unsplit_list, decimal_point, absent_mark, rounded_code];
 
-fn unsplit_list(object: &Json, column: &Column, _: &Rules) -> Option<String> {
-    let mut texts = column.role.is_list().then(|| column.texts(object))?;
+fn unsplit_list(object: &Json, column: &Column, rules: &Rules) -> Option<String> {
+    let mut texts = column.role.is_list().then(|| column.texts(object, rules))?;
     texts.find_map(|(path, text)| {
         let mark = text.chars().find(|c| USUAL_SEPARATORS.contains(c))?;
         Some(format!(

@@ -161,12 +161,12 @@ impl Reader {
         remarks: &mut Remarks,
     ) -> Result<Vec<EncodedRecord>, Rejection> {
         remarks.rows += 1;
+        let rules = &self.worker.rules;
         let mut object = row.content?;
         unwrap_numbers(&mut object);
         if !self.choices.separators.is_empty() {
-            object = file::split_lists(object, &self.columns, &self.choices.separators)?;
+            object = file::split_lists(object, &self.columns, &self.choices.separators, rules)?;
         }
-        let rules = &self.worker.rules;
         remarks.advise(row.line, &object, &self.columns);
         let mut reader = RecordReader::new(rules, &self.mapping, &|_| None);
         let records = records(&object, rules, &mut reader, self.default_stamp);

@@ -41,14 +41,17 @@ impl Column {
         }
     }
 
-    /// Each of its titles at which the object has text, with that text.
-    pub fn texts<'a>(&'a self, object: &'a Json) -> impl Iterator<Item = (&'a str, &'a str)> {
-        self.titles
-            .iter()
-            .filter_map(|path| match object.at(path)? {
-                Json::String(text) => Some((path.as_str(), &**text)),
-                _ => None,
-            })
+    /// Each of its titles at which the object has text that is not absent, with that text.
+    pub fn texts<'a>(
+        &'a self,
+        object: &'a Json,
+        rules: &'a Rules,
+    ) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.titles.iter().filter_map(|path| {
+            let text = object.at(path)?.as_str()?;
+            let is_absent = rules.is_absent(text, self.value_type.as_ref());
+            (!is_absent).then_some((path.as_str(), text))
+        })
     }
 
     /// The titles, quoted for an error message.

@@ -3,13 +3,15 @@
 use super::columns::{Column, Role};
 use super::list_cell;
 use crate::input::Json;
-use crate::record::Rejection;
+use crate::record::{Rejection, Rules};
 
-/// Splits the list fields that hold text. An entry of a real list is never split.
+/// Splits the list fields that hold text. An entry of a real list is never split, and nor is a mark
+/// for no value, since `N/A` would become two values.
 pub fn split_lists(
     object: Json,
     columns: &[Column],
     separators: &[char],
+    rules: &Rules,
 ) -> Result<Json, Rejection> {
     let split = |(path, text): (&str, &str)| {
         let list = list_cell::parse(path, text, Role::List)?;
@@ -18,7 +20,9 @@ pub fn split_lists(
         Ok((path.into(), list))
     };
     let lists = columns.iter().filter(|column| column.role.is_list());
-    let lists = lists.flat_map(|column| column.texts(&object)).map(split);
+    let lists = lists
+        .flat_map(|column| column.texts(&object, rules))
+        .map(split);
     let lists = lists.collect::<Result<Vec<_>, _>>()?;
     // Appending overrides the text, because the last field with a path's exact name is read.
     Ok(match object {

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::support::{assert_mentions, dry_run, dry_run_with};
+use crate::support::{assert_mentions, dry_run, dry_run_under, dry_run_with};
 
 #[test]
 fn of_several_paths_for_a_field_the_first_that_is_present_wins() {
@@ -37,6 +37,19 @@ fn split_cuts_only_the_text_of_list_fields() {
     let output = dry_run_with(&[("record.keep", "city")], record.to_string(), &options);
     let expected = json!({"name": "a, b", "abbs": ["c", "d"], "source": ["e,f"], "city": "g,h"});
     assert_eq!(output.exits(0).rows(), [expected]);
+}
+
+#[test]
+fn split_leaves_a_mark_for_no_value_whole() {
+    let settings = "[record]\nabsent = ['N/A', 'none, yet']";
+    let table = "name,abbs\na,N/A\nb,x/y\nc,\"none, yet\"";
+    let output = dry_run_under(settings, table, &["--split", "/,"]).exits(0);
+    let b = json!({"name": "b", "abbs": ["x", "y"]});
+    assert_eq!(
+        output.rows(),
+        [json!({"name": "a"}), b, json!({"name": "c"})]
+    );
+    assert_eq!(output.stderr, "");
 }
 
 #[test]
