@@ -5,27 +5,27 @@ use std::pin::pin;
 
 use futures_util::TryStreamExt;
 use indexmap::IndexMap;
-use mongodb::bson::{Bson, Document, RawArrayBuf, RawDocument, RawDocumentBuf};
+use mongodb::bson::{Bson, Document, RawDocument, RawDocumentBuf};
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::record::SOURCE;
 use crate::record::document::{self, entries};
 use crate::record::sources::Retraction;
-use crate::record::{Rules, SOURCE};
 use crate::rewrite::{self, BATCH_BYTES, BATCH_DOCUMENTS, Backup, Change, Progress, SAMPLES, Step};
 use crate::rewrite::{key_of, scan};
 use crate::store::Store;
 
 #[derive(Default, Serialize)]
 pub struct Summary {
-    /// Those from which something is taken back.
+    /// The companies from which something is taken back.
     pub companies: u64,
     /// Those of them that move to the backup.
     pub companies_removed: Removed,
     pub fields: IndexMap<String, FieldSummary>,
     /// Companies that name the source, and for which it has said nothing since it was listed.
     pub not_remembered: u64,
-    /// Companies that other writers changed during every try.
+    /// Companies that other writers changed during every try. No other count includes them.
     pub given_up: u64,
 }
 
@@ -84,8 +84,12 @@ pub async fn retract(
                     u64::from(labels.any(|l| l.as_str() == Some(&source.name)));
             }
         }
-        if next.is_none() || ids.len() >= BATCH_DOCUMENTS || bytes >= BATCH_BYTES {
-            batch(store, retraction, &ids, backup.as_deref_mut(), summary).await?;
+        let is_due = next.is_none() || ids.len() >= BATCH_DOCUMENTS || bytes >= BATCH_BYTES;
+        if is_due && !ids.is_empty() {
+            match backup.as_deref_mut() {
+                Some(backup) => apply_batch(store, retraction, &ids, backup, summary).await?,
+                None => count_batch(store, retraction, &ids, summary).await?,
+            }
             (ids, bytes) = (Vec::new(), 0);
         }
         if next.is_none() {
@@ -94,44 +98,56 @@ pub async fn retract(
     }
 }
 
-async fn batch(
+async fn count_batch(
     store: &Store,
     retraction: &Retraction<'_>,
     ids: &[Bson],
-    backup: Option<&mut Backup>,
     summary: &mut Summary,
 ) -> anyhow::Result<()> {
-    // Only the first try is counted, so that no company is counted twice.
-    let mut uncounted = Some(&mut *summary);
-    // For each `_id`, what the source had said in the company's latest copy. While that stays the
-    // same, a further try needs no copy, and so is quick enough to get between two other writes.
+    let mut companies = pin!(scan::whole(store, scan::with_ids(ids)).await?);
+    while let Some(company) = companies.try_next().await? {
+        summary.add(&company, retraction);
+    }
+    Ok(())
+}
+
+async fn apply_batch(
+    store: &Store,
+    retraction: &Retraction<'_>,
+    ids: &[Bson],
+    backup: &mut Backup,
+    summary: &mut Summary,
+) -> anyhow::Result<()> {
+    // Each company as its first try read it, to be counted once it is known not to be given up.
+    let mut first_reads = Vec::new();
+    // For each `_id`, the source's subdocument in the latest backup copy. While that is unchanged, a
+    // retry needs no new copy, which makes it quick enough to fit between two other writes.
     let mut copied = HashMap::new();
-    let mut plan = async |ids: &[Bson]| {
-        let (mut steps, mut summary) = (Vec::new(), uncounted.take());
+    let plan = async |ids: &[Bson]| {
+        let mut steps = Vec::new();
         let mut companies = pin!(scan::whole(store, scan::with_ids(ids)).await?);
         while let Some(before) = companies.try_next().await? {
             let Some(after) = retraction.apply(&before) else {
                 continue;
             };
-            let is_removed = retraction.leaves_nothing(&after);
-            if let Some(summary) = &mut summary {
-                summary.add(&before, &after, is_removed, &store.rules);
-            }
-            let id = RawArrayBuf::from_iter(document::get(&before, "_id"));
+            let (id, is_removed) = (scan::id_of(&before)?, retraction.leaves_nothing(&after));
             let said = retraction.source.said(&before).map(RawDocument::as_bytes);
-            let earlier = copied.insert(id.as_bytes().to_vec(), said.map(<[u8]>::to_vec));
+            let earlier = copied.insert(scan::id_bytes(&before), said.map(<[u8]>::to_vec));
+            if earlier.is_none() {
+                first_reads.push((id.clone(), before.clone()));
+            }
             let is_backed_up = !is_removed && earlier.flatten().as_deref() == said;
-            let id = scan::id_of(&before)?;
             steps.push((id, step(before, after, is_removed, is_backed_up)));
         }
         Ok(steps)
     };
-    let given_up = match backup {
-        _ if ids.is_empty() => 0,
-        Some(backup) => rewrite::batch(store, ids.to_vec(), backup, plan).await?,
-        None => plan(ids).await.map(|_| 0)?,
-    };
-    summary.given_up += given_up;
+    let given_up = rewrite::batch(store, ids.to_vec(), backup, plan).await;
+    for (id, company) in &first_reads {
+        if !given_up.as_ref().is_ok_and(|ids| ids.contains(id)) {
+            summary.add(company, retraction);
+        }
+    }
+    summary.given_up += given_up?.len() as u64;
     Ok(())
 }
 
@@ -154,7 +170,12 @@ fn step(
 }
 
 impl Summary {
-    fn add(&mut self, before: &RawDocument, after: &RawDocument, is_removed: bool, rules: &Rules) {
+    /// Counts what the retraction does to this company, if anything.
+    fn add(&mut self, before: &RawDocument, retraction: &Retraction) {
+        let Some(after) = &retraction.apply(before) else {
+            return;
+        };
+        let (rules, is_removed) = (retraction.rules, retraction.leaves_nothing(after));
         self.companies += 1;
         let removed = &mut self.companies_removed;
         removed.count += u64::from(is_removed);

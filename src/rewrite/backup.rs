@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::Timestamp;
-use mongodb::bson::{RawArrayBuf, RawDocument, RawDocumentBuf};
+use mongodb::bson::RawDocumentBuf;
 
+use super::scan::id_bytes;
 use crate::mongo::{DUPLICATE_KEY, Error, Verb};
-use crate::record::document::get;
 use crate::store::Store;
 
 /// The backup collections of one run, and how many documents the run changed and removed.
@@ -20,11 +20,6 @@ pub struct Backup {
 
 /// For the `_id` of each document of a batch, the number of the collection with its latest copy.
 pub(super) type Copies = HashMap<Vec<u8>, usize>;
-
-fn id(document: &RawDocument) -> Vec<u8> {
-    let id = RawArrayBuf::from_iter(get(document, "_id"));
-    id.as_bytes().into()
-}
 
 impl Backup {
     pub fn of(collection: &str) -> Self {
@@ -46,7 +41,7 @@ impl Backup {
     ) -> Result<(), Error> {
         let mut waiting = BTreeMap::<_, Vec<_>>::new();
         for document in documents {
-            let number = copies.get(&id(document)).map_or(1, |last| last + 1);
+            let number = copies.get(&id_bytes(document)).map_or(1, |last| last + 1);
             waiting.entry(number).or_default().push(document);
         }
         while let Some((number, documents)) = waiting.pop_first() {
@@ -54,7 +49,11 @@ impl Backup {
             let inserts = documents.iter().copied().cloned();
             let written = store.mongo.bulk(Verb::Insert, &collection, inserts).await?;
             self.collections.insert(collection);
-            copies.extend(documents.iter().map(|document| (id(document), number)));
+            copies.extend(
+                documents
+                    .iter()
+                    .map(|document| (id_bytes(document), number)),
+            );
             for error in written.errors {
                 if error.code != DUPLICATE_KEY {
                     return Err(error.into());

@@ -26,22 +26,22 @@ const SPLIT: usize = 4;
 /// Rewrites one batch of companies. `plan` reads the documents of some of them afresh, and returns
 /// the next step of each that needs one.
 ///
-/// Returns how many were given up, because other writers changed them during every try.
+/// Returns those that were given up, because other writers changed them during every try.
 pub async fn batch<C: Clone>(
     store: &Store,
     companies: Vec<C>,
     backup: &mut Backup,
     mut plan: impl AsyncFnMut(&[C]) -> anyhow::Result<Vec<(C, Step)>>,
-) -> anyhow::Result<u64> {
+) -> anyhow::Result<Vec<C>> {
     let collation = store.default_collation().await?;
     let mut copies = backup::Copies::default();
-    let (mut waiting, mut given_up) = (vec![(companies, 0, 0)], 0);
+    let (mut waiting, mut given_up) = (vec![(companies, 0, 0)], Vec::new());
     while let Some((companies, tries, copied)) = waiting.pop() {
         let (mut open, steps): (Vec<_>, Vec<_>) = plan(&companies).await?.into_iter().unzip();
         let to_copy = steps.iter().filter(|step| !step.is_backed_up);
         let copied = copied + usize::from(to_copy.clone().next().is_some());
         if tries == MAX_TRIES || copied > MAX_COPIES {
-            given_up += open.len() as u64;
+            given_up.append(&mut open);
             continue;
         }
         let originals = to_copy.flat_map(Step::originals);

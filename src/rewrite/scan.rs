@@ -2,7 +2,7 @@
 
 use futures_util::{Stream, TryStreamExt};
 use mongodb::bson::raw::{CStr, cstr};
-use mongodb::bson::{Bson, Document, RawDocument, RawDocumentBuf, doc};
+use mongodb::bson::{Bson, Document, RawArrayBuf, RawDocument, RawDocumentBuf, doc};
 use mongodb::options::{Collation, FindOptions, ReadConcern};
 
 use crate::mongo::{DefaultCollation, Error, WRITE_DEADLINE};
@@ -25,6 +25,12 @@ pub trait Progress {
 pub fn id_of(stored: &RawDocument) -> Result<Bson, Error> {
     let id = document::get(stored, "_id").map(Bson::try_from);
     Ok(id.transpose()?.unwrap_or_default())
+}
+
+/// The `_id` in a form that can be hashed, whatever its type.
+pub fn id_bytes(stored: &RawDocument) -> Vec<u8> {
+    let id = RawArrayBuf::from_iter(document::get(stored, "_id"));
+    id.as_bytes().into()
 }
 
 pub fn with_ids<'a>(ids: impl IntoIterator<Item = &'a Bson>) -> Document {

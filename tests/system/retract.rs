@@ -213,6 +213,42 @@ async fn a_company_is_copied_again_only_if_the_source_itself_has_said_more() {
 }
 
 #[tokio::test]
+async fn a_company_that_is_given_up_is_not_counted_as_taken_back() {
+    let mut scene = configured(Scene::new().await, SETTINGS);
+    let records = |name| [said(name, "manual", 1, "good"), said(name, JOBS, 2, "bad")];
+    one_by_one(&scene, [json!(["busy", "calm"].map(records).concat())]).await;
+
+    let network = scene.proxy_mongo().await;
+    network.hold(REPLACE);
+    let running = scene.spawn(&["retract", JOBS, "--apply", "--json"]);
+    let spoiling_every_try = async {
+        for time in 1..1000 {
+            network.is_holding().await;
+            let change = doc! {"$set": {"by_source.jobs_example.changed_at": at(time)}};
+            let companies = scene.companies();
+            companies
+                .update_one(doc! {"name": "busy"}, change)
+                .await
+                .unwrap();
+            network.hold(REPLACE);
+        }
+    };
+    let output = tokio::select! {
+        output = running.output() => output.exits(1),
+        () = spoiling_every_try => panic!("it never gives up"),
+    };
+    assert_mentions(&output.stderr, &["gave up on 1 company"]);
+    let summary = &output.rows()[0];
+    let counts = ["companies", "changed", "given_up"].map(|count| &summary[count]);
+    assert_eq!(counts, [1, 1, 1]);
+    let sample = json!({"key": ["calm"], "field": "city", "before": "bad", "after": "good"});
+    assert_eq!(
+        summary["fields"]["city"],
+        json!({"replaced": 1, "removed": 0, "samples": [sample]})
+    );
+}
+
+#[tokio::test]
 async fn a_retraction_between_a_workers_read_and_its_write_takes_no_other_sources_entry() {
     let mut scene = configured(Scene::new().await, SETTINGS);
     let tagged =
