@@ -23,7 +23,7 @@ pub struct Summary {
     /// Those of them that move to the backup.
     pub companies_removed: Removed,
     pub fields: IndexMap<String, FieldSummary>,
-    /// Companies that name the source, and for which it has said nothing since it was listed.
+    /// Companies that have the source in `source`, but no subdocument of it to take back.
     pub not_remembered: u64,
     /// Companies that other writers changed during every try. No other count includes them.
     pub given_up: u64,
@@ -66,10 +66,10 @@ pub async fn retract(
         },
         Some(total),
     );
-    // The server could filter, but might then be silent for longer than a read may take.
+    // Filtered here, because a server that scans for a rare match could exceed the read's deadline.
     let source = retraction.source;
     let fields = [source.changed_at.to_string(), SOURCE.into()];
-    let mut found = pin!(scan::parts(store, filter, fields.into_iter()).await?);
+    let mut found = pin!(scan::projected(store, filter, fields.into_iter()).await?);
     let (mut ids, mut bytes) = (Vec::new(), 0);
     loop {
         let next = found.try_next().await?;
@@ -164,7 +164,7 @@ fn step(
     Step {
         replacement,
         removals,
-        is_last: true,
+        finishes: true,
         is_backed_up,
     }
 }
@@ -190,7 +190,7 @@ impl Summary {
                 false => summary.replaced += 1,
             }
             if summary.samples.len() < SAMPLES {
-                let change = Change::new((before, rules), &field.path, old, new);
+                let change = Change::new(before, rules, &field.path, old, new);
                 summary.samples.push(change);
             }
         }

@@ -10,7 +10,8 @@ use crate::record::order::Ordered;
 use crate::record::sources::{BY_SOURCE, CHANGED_AT, derived};
 use crate::record::{Rules, adopted, document, stored};
 
-/// `merged` has the group's fields merged already. `in_use` is as in `merge_fields`.
+/// Gives `merged`, the result of `merge_fields`, the group's merged `by_source`. Then recomputes from
+/// that each field that is derived, or whose value the corrections have removed.
 pub fn merge(
     merged: &mut RawDocumentBuf,
     group: &[&RawDocument],
@@ -21,14 +22,13 @@ pub fn merge(
     if !rules.sources.is_on() || is_left_alone {
         return;
     }
-    document::set(merged, &[BY_SOURCE], &subdocuments(group, in_use, rules));
+    document::set(
+        merged,
+        &[BY_SOURCE],
+        &merged_by_source(group, in_use, rules),
+    );
     let whole = merged.clone();
-    let all = rules
-        .sources
-        .all_in(&whole)
-        .into_iter()
-        .map(|(_, said)| said);
-    let all = all.collect_vec();
+    let all = rules.sources.subdocuments(&whole);
     for (row, field) in rules.table.iter().enumerate() {
         let is_lost = || {
             field.is_gap(field.value(&whole))
@@ -49,7 +49,12 @@ pub fn merge(
     }
 }
 
-fn subdocuments(group: &[&RawDocument], in_use: Option<usize>, rules: &Rules) -> RawDocumentBuf {
+/// Merges the subdocuments of each source. A document with no `by_source` counts as said by `other`.
+fn merged_by_source(
+    group: &[&RawDocument],
+    in_use: Option<usize>,
+    rules: &Rules,
+) -> RawDocumentBuf {
     let of = |company| match RawDocument::get_document(company, BY_SOURCE) {
         Ok(by_source) => Cow::Borrowed(by_source),
         Err(_) => Cow::Owned(adopted(company, rules)),
@@ -80,7 +85,7 @@ fn subdocuments(group: &[&RawDocument], in_use: Option<usize>, rules: &Rules) ->
     merged
 }
 
-/// As if the values that the corrections remove had never come.
+/// The subdocument without the values that the corrections remove, and without their stamps.
 fn without_lost(said: &RawDocument, rules: &Rules) -> RawDocumentBuf {
     let mut left = said.to_owned();
     for (row, field) in rules.table.iter().enumerate() {
@@ -91,7 +96,8 @@ fn without_lost(said: &RawDocument, rules: &Rules) -> RawDocumentBuf {
     left
 }
 
-/// What the rule decides for a field that no preferred source supplies, though one may have before.
+/// The value that the rule picks among `all` subdocuments, for a field that no preferred source
+/// supplies. `None` leaves the company's value as it is.
 fn among_all(
     company: &RawDocument,
     all: &[&RawDocument],
@@ -106,7 +112,8 @@ fn among_all(
     if field.own_stamp().is_none() {
         return best(&[&[company], all].concat());
     }
-    // The company's stamp need not be that of its value. Without one, arrival has decided.
+    // The company's stamp is the latest of any source, so its value is judged by the sources that
+    // hold it. It stays if none does (an edit by hand), or if one sent it unstamped (it came last).
     let holds_it = |said: &&&RawDocument| field.value(said).map(Ordered) == Some(Ordered(value));
     let stamps = all
         .iter()

@@ -12,14 +12,13 @@ use crate::record::{Key, NAME, Rules};
 use crate::rewrite::{Change, brief, key_of, shown};
 
 /// What one field needs.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Need {
     List,
     Conversion,
     CorrectedList,
     CorrectedValue,
-    /// `dedupe` cannot fix it.
-    Hand,
+    FixByHand,
 }
 
 /// The document's key, which is empty if it is to be removed, and whether it can stay as it is.
@@ -57,13 +56,14 @@ pub fn examine(stored: &RawDocument, rules: &Rules, report: &mut Summary) -> (Ke
         let needs = needs(stored, row, rules).into_iter().flatten();
         needs.map(move |need| (need, row))
     });
-    for (need, row) in needs.unique_by(|(need, _)| *need as u8) {
+    // The report counts documents, so each need counts once however many fields have it.
+    for (need, row) in needs.unique_by(|(need, _)| *need) {
         let tally = match need {
             Need::List => &mut report.not_lists,
             Need::Conversion => &mut report.convertible,
             Need::CorrectedList => &mut report.corrected_lists,
             Need::CorrectedValue => &mut report.corrected_values,
-            Need::Hand => &mut report.unconvertible,
+            Need::FixByHand => &mut report.unconvertible,
         };
         add(tally, &|| {
             let field = &rules.table[row];
@@ -78,9 +78,9 @@ pub fn examine(stored: &RawDocument, rules: &Rules, report: &mut Summary) -> (Ke
             };
             let before = field.value(stored);
             let after = after.as_ref().map(RawBson::as_raw_bson_ref);
-            Change::new((stored, rules), &field.path, before, after).to_string()
+            Change::new(stored, rules, &field.path, before, after).to_string()
         });
-        is_clean &= need == Need::Hand;
+        is_clean &= need == Need::FixByHand;
     }
     if let Some(change) = change_by_source(stored, rules) {
         add(&mut report.out_of_line, &|| change.to_string());
@@ -109,7 +109,7 @@ fn change_by_source(stored: &RawDocument, rules: &Rules) -> Option<Change> {
             [stored, &fixed].map(|d| document::get(d, BY_SOURCE)),
         ),
     };
-    Some(Change::new((stored, rules), name, before, after))
+    Some(Change::new(stored, rules, name, before, after))
 }
 
 fn needs(stored: &RawDocument, row: usize, rules: &Rules) -> [Option<Need>; 2] {
@@ -118,7 +118,7 @@ fn needs(stored: &RawDocument, row: usize, rules: &Rules) -> [Option<Need>; 2] {
     let lacks_list = field.is_built_in() && before.and_then(RawBsonRef::as_array).is_none();
     let need = match stored::read(stored, row, rules) {
         Reading::Gap => None,
-        Reading::Unconvertible => Some(Need::Hand),
+        Reading::Unconvertible => Some(Need::FixByHand),
         Reading::Removed => Some(Need::CorrectedValue),
         Reading::Value { is_corrected, .. } if is_corrected => Some(match field.is_list() {
             true => Need::CorrectedList,
@@ -141,11 +141,7 @@ fn name_correction(stored: &RawDocument, rules: &Rules) -> Option<usize> {
 pub fn mark_corrections(stored: &RawDocument, rules: &Rules, has_matched: &mut [bool]) {
     let mut mark = |place: Option<usize>| place.into_iter().for_each(|p| has_matched[p] = true);
     mark(name_correction(stored, rules));
-    let subdocuments = rules
-        .sources
-        .all_in(stored)
-        .into_iter()
-        .map(|(_, said)| said);
+    let subdocuments = rules.sources.subdocuments(stored).into_iter();
     let fields = rules.table.iter().enumerate();
     for (stored, (row, field)) in subdocuments.chain([stored]).cartesian_product(fields) {
         let reading = stored::uncorrected(stored, field);

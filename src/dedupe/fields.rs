@@ -7,7 +7,8 @@ use mongodb::bson::{RawBsonRef, RawDocument, RawDocumentBuf};
 use crate::record::stored::{self, Reading};
 use crate::record::{Field, Rules, document};
 
-/// `in_use` is the place of the document that workers have been writing to.
+/// `group` is oldest first. `in_use` is the place of the document that already has the final key:
+/// workers have been writing to that one, so its values count as the latest to arrive.
 pub fn merge_fields(
     group: &[&RawDocument],
     in_use: Option<usize>,
@@ -20,7 +21,7 @@ pub fn merge_fields(
         if matches!(reading, Reading::Unconvertible) {
             continue;
         } else if matches!(reading, Reading::Removed) {
-            // Its stamp would keep an older, good value from taking its place.
+            // The stamp goes too, or it would keep an older, good value from taking the place.
             field.remove_from(&mut merged);
         }
         let mut ranked = group.to_vec();
@@ -39,8 +40,8 @@ pub fn merge_fields(
     Some(merged)
 }
 
-/// Whether the document in use has the value that came last, for a rule under which that wins.
-/// The `[]` that `abbs` gets on insert came in no record.
+/// Whether the rule lets the latest arrival win, and the document in use has a value from a record.
+/// The `[]` that `abbs` gets on insert is not one.
 fn has_latest(in_use: &RawDocument, field: &Field) -> bool {
     field.stamp.is_some() && !field.is_gap(field.value(in_use))
 }
@@ -51,7 +52,7 @@ pub fn holds_own(own: &[&str], path: &str) -> bool {
     rests.any(|rest| rest.starts_with('.'))
 }
 
-/// The survivor, with the twins' fields that have no rule where it has none, or null.
+/// The survivor, in which each missing or null field that has no rule is filled from the twins.
 fn fill_gaps(group: &[&RawDocument], parent: &str, own: &[&str]) -> RawDocumentBuf {
     if let [alone] = group {
         return (*alone).to_owned();

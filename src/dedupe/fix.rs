@@ -20,7 +20,7 @@ pub async fn fix(
 ) -> anyhow::Result<()> {
     let rules = &store.rules;
     for batch in parts::batches(entries, |part| !part.is_clean)? {
-        let (batch, passed) = batch?;
+        let (batch, scanned) = batch?;
         let indexes = store.indexes().await?;
         let is_indexed = indexes.iter().any(|i| i.unique && i.is_on(&rules.key));
         rewrite::batch(store, batch.iter().collect(), backup, async |some| {
@@ -29,7 +29,7 @@ pub async fn fix(
             Ok(some.iter().zip(groups).filter_map(step).collect())
         })
         .await?;
-        progress.advance(passed);
+        progress.advance(scanned);
     }
     Ok(())
 }
@@ -44,7 +44,7 @@ fn step(
         return (!group.is_empty()).then_some(Step {
             replacement: None,
             removals: group,
-            is_last: true,
+            finishes: true,
             is_backed_up: false,
         });
     }
@@ -68,7 +68,7 @@ fn step(
     (differs || !group.is_empty()).then(|| Step {
         replacement: differs.then_some((survivor, merged)),
         removals: group,
-        is_last: !is_key_taken,
+        finishes: !is_key_taken,
         is_backed_up: false,
     })
 }

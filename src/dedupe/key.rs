@@ -18,6 +18,7 @@ pub fn of(stored: &RawDocument, rules: &Rules) -> Result<Option<Key>, Rejection>
     fields::key(names.zip(&parts), rules)
 }
 
+/// Whether the document has exactly this key as it is stored, before any cleaning.
 pub fn is_in(stored: &RawDocument, key: &Key, rules: &Rules) -> bool {
     let parts = rules.key.iter().map(|field| stored.get_str(field).ok());
     parts.eq(key.iter().map(|part| Some(part.as_str())))

@@ -21,7 +21,8 @@ pub fn merge(
     let in_use = group.iter().position(|d| key::is_in(d, key, rules));
     let mut merged = merge_fields(&group, in_use, rules)?;
     by_source::merge(&mut merged, &group, in_use, rules);
-    // The key marks the document in use, and a later twin may be that one.
+    // Having the key marks the document in use. So the result does not get it while that document
+    // may still be among the twins to come.
     if is_last || in_use.is_some() {
         key::set(&mut merged, key, rules);
     }

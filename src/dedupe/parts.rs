@@ -20,7 +20,9 @@ pub struct Part {
     pub key: Key,
     pub ids: Vec<Bson>,
     bytes: usize,
+    /// Whether no further part of its group follows.
     pub is_last: bool,
+    /// Whether it is a single document that needs no change.
     pub is_clean: bool,
 }
 
@@ -31,13 +33,13 @@ pub fn batches(
     is_wanted: impl Fn(&Part) -> bool,
 ) -> anyhow::Result<impl Iterator<Item = anyhow::Result<(Vec<Part>, u64)>>> {
     Ok(parts(entries)?.batching(move |parts| {
-        let (mut batch, mut documents, mut bytes, mut passed) = (Vec::new(), 0, 0, 0);
+        let (mut batch, mut documents, mut bytes, mut scanned) = (Vec::new(), 0, 0, 0);
         for part in parts {
             let part = match part {
                 Ok(part) => part,
                 Err(error) => return Some(Err(error)),
             };
-            passed += part.ids.len() as u64;
+            scanned += part.ids.len() as u64;
             if is_wanted(&part) {
                 (documents, bytes) = (documents + part.ids.len(), bytes + part.bytes);
                 let is_full = documents >= BATCH_DOCUMENTS || bytes >= BATCH_BYTES || !part.is_last;
@@ -47,7 +49,7 @@ pub fn batches(
                 }
             }
         }
-        (!batch.is_empty()).then_some(Ok((batch, passed)))
+        (!batch.is_empty()).then_some(Ok((batch, scanned)))
     }))
 }
 
@@ -61,15 +63,13 @@ fn parts(entries: &mut Sorter) -> anyhow::Result<impl Iterator<Item = anyhow::Re
         };
         let is_twin =
             |next: &anyhow::Result<Entry>| next.as_ref().is_ok_and(|e| e.key == oldest.key);
+        // A part takes its first twin whatever the size, or a large group would never end.
+        let fits = |next: &anyhow::Result<Entry>, bytes: usize| {
+            bytes == 0 || next.as_ref().is_ok_and(|e| bytes + e.bytes <= BATCH_BYTES)
+        };
         let (mut ids, mut bytes) = (vec![oldest.id.clone()], 0);
         while ids.len() <= BATCH_DOCUMENTS
-            && (bytes == 0
-                || entries
-                    .peek()
-                    .into_iter()
-                    .flatten()
-                    .all(|e| bytes + e.bytes <= BATCH_BYTES))
-            && let Some(Ok(twin)) = entries.next_if(is_twin)
+            && let Some(Ok(twin)) = entries.next_if(|next| is_twin(next) && fits(next, bytes))
         {
             ids.push(twin.id);
             bytes += twin.bytes;

@@ -28,7 +28,7 @@ pub async fn dropped(
     // For a group in several parts: the merge so far, and the fields already counted.
     let (mut survivor, mut counted) = (None, HashSet::new());
     for batch in parts::batches(entries, |part| part.ids.len() > 1 && !part.key.is_empty())? {
-        let (batch, passed) = batch?;
+        let (batch, scanned) = batch?;
         let groups = parts::read(store, &batch.iter().collect_vec(), false).await?;
         for (part, mut group) in batch.iter().zip(groups) {
             if let Some((first, so_far)) = group.first_mut().zip(survivor.take()) {
@@ -60,9 +60,11 @@ pub async fn dropped(
                 },
             );
             survivor = Some(merged).filter(|_| !part.is_last);
-            counted.retain(|_| !part.is_last);
+            if part.is_last {
+                counted.clear();
+            }
         }
-        progress.advance(passed);
+        progress.advance(scanned);
     }
     Ok(tallies)
 }

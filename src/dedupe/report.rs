@@ -24,7 +24,7 @@ pub struct Summary {
     pub blocked: Tally,
     pub corrected_lists: Tally,
     pub corrected_values: Tally,
-    /// Documents whose `by_source` needs correcting, or has another value for a field than they do.
+    /// Documents whose `by_source` needs correcting, or gives a field another value than it has.
     pub out_of_line: Tally,
     /// Corrections that apply to no stored document.
     pub unmatched_corrections: Tally,

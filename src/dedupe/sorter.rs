@@ -29,7 +29,7 @@ pub struct Entry {
     /// The document's position in `_id` order, so the lowest is the oldest.
     pub age: i64,
     pub id: Bson,
-    /// Of the whole document.
+    /// The size of the whole document.
     pub bytes: usize,
     pub is_clean: bool,
 }

@@ -14,10 +14,10 @@ use super::key;
 use super::sorter::{Sortable, Sorter};
 use crate::record::stored::{self, Reading};
 use crate::record::{FieldPath, NAME, Rules, document, text};
-use crate::rewrite::{Progress, scan};
+use crate::rewrite::{Progress, SAMPLES, scan};
 use crate::store::Store;
 
-/// A value that more names share is a placeholder or a site's mistake.
+/// A value that more names than this share is a placeholder or a site's mistake.
 pub const MAX_NAMES: usize = 4;
 /// A longer value identifies nothing.
 const MAX_VALUE_BYTES: usize = 1000;
@@ -25,15 +25,14 @@ const MAX_VALUE_BYTES: usize = 1000;
 const MAX_RENAMES: usize = 100_000;
 const MAX_RENAME_BYTES: usize = 32 << 20;
 const MAX_CHAIN: usize = 100;
-const MAX_SAMPLES: usize = 5;
 
-/// A company that has a value.
+/// A company with one of its values for the field.
 #[derive(Clone, Serialize, Deserialize)]
 struct Holder {
     /// The value, and then the key's other parts, since a rename merges only if those are equal.
     shared: Vec<String>,
     name: String,
-    /// The field's own stamp, the latest of all its stamps, and its place in `_id` order.
+    /// The field's own stamp, the company's latest stamp, and its place in `_id` order.
     recency: (Option<DateTime>, Option<DateTime>, i64),
 }
 
@@ -76,7 +75,7 @@ pub async fn suggest(
     let stamps = rules.table.iter().filter_map(|field| field.own_stamp());
     let paths = stamps.chain([path]).filter_map(|path| path.names.first());
     let names = rules.key_names.iter().chain(paths).map(ToString::to_string);
-    let mut documents = pin!(scan::parts(store, doc! {}, names).await?);
+    let mut documents = pin!(scan::projected(store, doc! {}, names).await?);
 
     let (mut sorter, mut place) = (Sorter::default(), 0);
     while let Some((document, _)) = documents.try_next().await? {
@@ -96,7 +95,7 @@ pub async fn suggest(
     Ok(suggestions)
 }
 
-/// One for each value of the field. A company that is blocked, or has no usable key, has none.
+/// A holder for each value of the field. A company that is blocked, or has no usable key, has none.
 fn holders(
     document: &RawDocument,
     place: i64,
@@ -158,14 +157,14 @@ impl Suggestions {
         if names.len() > MAX_NAMES {
             let (count, samples) = &mut self.crowded;
             *count += 1;
-            samples.extend((samples.len() < MAX_SAMPLES).then(|| value.into()));
+            samples.extend((samples.len() < SAMPLES).then(|| value.into()));
         } else if let [to, older @ ..] = names {
             older.iter().for_each(|from| self.rename(from, to, value));
         }
     }
 
     fn rename(&mut self, from: &str, to: &str, value: &str) {
-        // A chain too long to follow is taken for a cycle.
+        // The last name that the renames so far lead to. A chain that is too long is a conflict.
         let end = |name| {
             let next = |name: &&str| Some(self.renames.get(*name)?.to.as_str());
             let chain = successors(Some(name), next)

@@ -22,7 +22,7 @@ pub async fn survey(
     let rules = &store.rules;
     progress.begin("reading", Some(store.count().await?));
     let names = rules.top_level_names().map(ToString::to_string);
-    let mut documents = pin!(scan::parts(store, doc! {}, names).await?);
+    let mut documents = pin!(scan::projected(store, doc! {}, names).await?);
 
     let (mut report, mut entries) = (Summary::default(), Sorter::default());
     let mut has_matched = vec![false; rules.corrections.count()];

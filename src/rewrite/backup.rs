@@ -32,7 +32,7 @@ impl Backup {
         }
     }
 
-    /// A document that has a copy already gets its new one in the next collection.
+    /// Backs the documents up. One that has a copy already gets its new one in the next collection.
     pub(super) async fn copy(
         &mut self,
         store: &Store,

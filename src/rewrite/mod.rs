@@ -11,17 +11,23 @@ mod step;
 
 pub use backup::Backup;
 pub use sample::{Change, SAMPLES, brief, key_of, shown};
-pub use scan::{BATCH_BYTES, BATCH_DOCUMENTS, Progress};
+pub use scan::{BATCH_BYTES, BATCH_DOCUMENTS};
 pub use step::Step;
 
 use crate::store::Store;
 
 const MAX_TRIES: usize = 500;
-/// Of the tries that copy a document once more, each of which needs another backup collection.
+/// The limit on tries that back a document up again, since each needs another backup collection.
 const MAX_COPIES: usize = 50;
-/// After a try that another writer has spoiled, so many smaller ones follow. They take less time
-/// from their read to their write, and so are spoiled less often.
+/// A batch that another writer has changed under us is retried in this many pieces. A smaller one
+/// takes less time from its read to its write, and so collides less often.
 const SPLIT: usize = 4;
+
+/// Receives progress reports: the start of each stage, and the documents done in it.
+pub trait Progress {
+    fn begin(&mut self, stage: &'static str, documents: Option<u64>);
+    fn advance(&mut self, documents: u64);
+}
 
 /// Rewrites one batch of companies. `plan` reads the documents of some of them afresh, and returns
 /// the next step of each that needs one.
@@ -35,6 +41,7 @@ pub async fn batch<C: Clone>(
 ) -> anyhow::Result<Vec<C>> {
     let collation = store.default_collation().await?;
     let mut copies = backup::Copies::default();
+    // Each entry is some companies, their tries so far, and how many of those made a backup copy.
     let (mut waiting, mut given_up) = (vec![(companies, 0, 0)], Vec::new());
     while let Some((companies, tries, copied)) = waiting.pop() {
         let (mut open, steps): (Vec<_>, Vec<_>) = plan(&companies).await?.into_iter().unzip();
@@ -49,7 +56,7 @@ pub async fn batch<C: Clone>(
         let mut size = open.len().div_ceil(SPLIT);
         if step::take(&steps, store, collation, backup).await? {
             let mut steps = steps.iter();
-            open.retain(|_| steps.next().is_some_and(|step| !step.is_last));
+            open.retain(|_| steps.next().is_some_and(|step| !step.finishes));
             size = open.len();
         }
         let smaller = open.chunks(size.max(1));

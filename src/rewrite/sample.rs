@@ -13,11 +13,11 @@ use crate::record::order::Ordered;
 use crate::record::{Rules, text};
 use crate::store::to_json;
 
-/// How many a report shows of each kind.
+/// How many examples a report shows of each kind of finding.
 pub const SAMPLES: usize = 5;
 /// A larger value is cut short in JSON.
 const MAX_BYTES: usize = 16 << 10;
-/// And a longer one in text.
+/// A longer value is cut short in a line of text.
 const MAX_TEXT_BYTES: usize = 200;
 
 /// What happens to one field of one company.
@@ -32,12 +32,13 @@ pub struct Change {
 
 impl Change {
     pub fn new(
-        (document, rules): (&RawDocument, &Rules),
+        document: &RawDocument,
+        rules: &Rules,
         field: impl ToString,
         before: Option<RawBsonRef>,
         after: Option<RawBsonRef>,
     ) -> Self {
-        let shown = |ours: Option<RawBsonRef>, theirs: Option<RawBsonRef>| match (ours, theirs) {
+        let sample = |ours: Option<RawBsonRef>, theirs: Option<RawBsonRef>| match (ours, theirs) {
             (Some(ours @ RawBsonRef::Array(_)), Some(theirs @ RawBsonRef::Array(_)))
                 if size(ours).max(size(theirs)) > MAX_TEXT_BYTES =>
             {
@@ -51,8 +52,8 @@ impl Change {
         Self {
             key: key_of(document, rules),
             field: field.to_string(),
-            before: shown(before, after),
-            after: shown(after, before),
+            before: sample(before, after),
+            after: sample(after, before),
         }
     }
 }

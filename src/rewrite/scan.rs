@@ -16,12 +16,6 @@ pub const BATCH_BYTES: usize = 4 << 20;
 /// Where a projection puts the size of the whole document.
 const SIZE: &CStr = cstr!("company-worker size");
 
-/// Receives progress reports: the start of each stage, and the documents done in it.
-pub trait Progress {
-    fn begin(&mut self, stage: &'static str, documents: Option<u64>);
-    fn advance(&mut self, documents: u64);
-}
-
 pub fn id_of(stored: &RawDocument) -> Result<Bson, Error> {
     let id = document::get(stored, "_id").map(Bson::try_from);
     Ok(id.transpose()?.unwrap_or_default())
@@ -37,7 +31,7 @@ pub fn with_ids<'a>(ids: impl IntoIterator<Item = &'a Bson>) -> Document {
     doc! {"_id": {"$in": Vec::from_iter(ids)}}
 }
 
-/// Streams the matching documents in `_id` order, which is taken for their age.
+/// Streams the matching documents in `_id` order, which counts as oldest first.
 pub async fn whole(
     store: &Store,
     filter: Document,
@@ -45,8 +39,8 @@ pub async fn whole(
     find(store, filter, None).await
 }
 
-/// The same with only these fields, and with each the size of the whole document.
-pub async fn parts(
+/// Like `whole`, with only these fields. Each document comes with the size of the whole one.
+pub async fn projected(
     store: &Store,
     filter: Document,
     fields: impl Iterator<Item = String>,
@@ -54,10 +48,10 @@ pub async fn parts(
     let mut projection: Document = fields.map(|field| (field, 1.into())).collect();
     projection.insert(SIZE.as_str(), doc! {"$bsonSize": "$$ROOT"});
     let found = find(store, filter, Some(projection)).await?;
-    Ok(found.map_ok(|mut part| {
-        let size = part.get_i32(SIZE).unwrap_or_default();
-        document::remove(&mut part, &[SIZE]);
-        (part, size as usize)
+    Ok(found.map_ok(|mut projected| {
+        let size = projected.get_i32(SIZE).unwrap_or_default();
+        document::remove(&mut projected, &[SIZE]);
+        (projected, size as usize)
     }))
 }
 

@@ -13,10 +13,10 @@ use crate::store::Store;
 pub struct Step {
     /// A document and what replaces it.
     pub replacement: Option<(RawDocumentBuf, RawDocumentBuf)>,
-    /// These go only once the replacement has been made.
+    /// Documents to delete, but only once the replacement has been made.
     pub removals: Vec<RawDocumentBuf>,
     /// Whether the company is done once this step is.
-    pub is_last: bool,
+    pub finishes: bool,
     /// Whether the copy from an earlier try already holds all that this step takes away.
     pub is_backed_up: bool,
 }
@@ -27,7 +27,7 @@ impl Step {
     }
 }
 
-/// Returns whether every write applied.
+/// Makes the steps' writes, and returns whether every one applied.
 pub(super) async fn take(
     steps: &[Step],
     store: &Store,

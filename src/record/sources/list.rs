@@ -134,6 +134,12 @@ impl Sources {
         let rank = |name: &CStr| self.iter().take_while(|s| s.stored_name != *name).count();
         stored.sorted_by_key(|(name, _)| rank(name)).collect()
     }
+
+    /// `all_in` without the names.
+    pub fn subdocuments<'a>(&self, company: &'a RawDocument) -> Vec<&'a RawDocument> {
+        let named = self.all_in(company).into_iter();
+        named.map(|(_, said)| said).collect()
+    }
 }
 
 fn lacks_by_source(company: &RawDocument) -> bool {

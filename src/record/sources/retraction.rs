@@ -73,8 +73,7 @@ impl Retraction<'_> {
         after: &mut RawDocumentBuf,
     ) {
         let (rules, field) = (self.rules, &self.rules.table[row]);
-        let others = rules.sources.all_in(rest).into_iter().map(|(_, said)| said);
-        let others = others.collect_vec();
+        let others = rules.sources.subdocuments(rest);
         let next_best = || {
             (derived::value(rest, field, &rules.sources))
                 .or_else(|| stored::combine(&others, row, rules).map(|best| best.value))
