@@ -28,16 +28,17 @@ pub struct Corrections {
     text: String,
     /// By field, and then by `from`.
     entries: Vec<Entry>,
-    /// The name, and then each row of `Rules::table`.
-    fields: Vec<Section>,
+    /// One for the name, and then one for each row of `Rules::table`.
+    sections: Vec<Section>,
     short_rows: Vec<u32>,
 }
 
 struct Entry {
-    field: u32,
+    section: u32,
     line: u32,
     from: Range<u32>,
-    /// Empty if the value is removed. A chain that ends in a removal leads to its last value.
+    /// Empty if the value is removed. If a chain of renames ends in a removal, this is the last name
+    /// before that, which `renamed` needs.
     to: Range<u32>,
 }
 
@@ -50,7 +51,12 @@ struct Section {
     is_list: bool,
 }
 
-/// How values are compared. A number matches its digits in the file.
+/// The place in `Corrections::sections` for a row of the table, or with `None` for the name.
+fn section_of(row: Option<usize>) -> usize {
+    row.map_or(0, |row| row + 1)
+}
+
+/// The text by which a value is compared. A number matches its digits in the file.
 fn clean_form(value: RawBsonRef<'_>) -> Option<Cow<'_, str>> {
     Some(match value {
         RawBsonRef::String(entry) => text::clean(entry),
@@ -62,7 +68,7 @@ fn clean_form(value: RawBsonRef<'_>) -> Option<Cow<'_, str>> {
     })
 }
 
-/// A value of the type is compared as that value, however it is written. Other text stays as it is.
+/// `clean_form` of the value that the text gives under this type, so that its spelling does not count.
 fn typed_form(value_type: &ValueType, text: &str) -> Result<String, String> {
     let value = value_type.parse(text)?;
     Ok(clean_form(value.as_raw_bson_ref())
@@ -102,14 +108,14 @@ impl Corrections {
     /// Each correction's field, `from` and final `to`, whatever the order of the file.
     pub fn rows(&self) -> impl Iterator<Item = (&str, &str, &str)> {
         self.entries.iter().map(|entry| {
-            let field = self.fields[entry.field as usize].name.as_str();
+            let field = self.sections[entry.section as usize].name.as_str();
             (field, self.text(&entry.from), self.end(entry))
         })
     }
 
     /// The name under which a company is stored, or `None` if it is blocked.
     pub fn name(&self, name: String) -> Option<String> {
-        match self.find(0, &name) {
+        match self.find(section_of(None), &name) {
             Some(place) => self.target(place)?.as_str().map(Into::into),
             None => Some(name),
         }
@@ -127,15 +133,16 @@ impl Corrections {
         }
     }
 
-    /// Clean text after its renames, even if it is then removed.
+    /// What clean text is renamed to, ignoring any correction that then removes it.
     pub fn renamed<'a>(&'a self, row: usize, text: &'a str) -> &'a str {
-        let to = (self.find(row + 1, text)).map(|place| self.text(&self.entries[place].to));
+        let to = (self.find(section_of(Some(row)), text))
+            .map(|place| self.text(&self.entries[place].to));
         to.filter(|to| !to.is_empty()).unwrap_or(text)
     }
 
     /// The corrected list, or `None` if no correction applies to it.
     pub fn list(&self, row: usize, list: &RawArray) -> Option<RawArrayBuf> {
-        let field = self.section(row + 1)?;
+        let section = self.section(section_of(Some(row)))?;
         let entries = || list.into_iter().flatten();
         entries().find_map(|entry| self.place(Some(row), entry))?;
         let corrected = |entry| match self.place(Some(row), entry) {
@@ -143,7 +150,7 @@ impl Corrections {
             None => Some(entry.into()),
         };
         let list: RawArrayBuf = entries().filter_map(corrected).collect();
-        Some(match field.is_list {
+        Some(match section.is_list {
             true => distinct(list.into_iter().flatten()),
             false => list,
         })
@@ -151,24 +158,27 @@ impl Corrections {
 
     /// The place in `rows` of the correction for one value or entry. With no `row`, it is a name.
     pub fn place(&self, row: Option<usize>, value: RawBsonRef) -> Option<usize> {
-        let field = row.map_or(0, |row| row + 1);
-        let typed = match (&self.section(field)?.value_type, value) {
+        let section = section_of(row);
+        let typed = match (&self.section(section)?.value_type, value) {
             (Some(value_type), RawBsonRef::String(text)) => typed_form(value_type, text).ok(),
             _ => None,
         };
-        self.find(field, &typed.map(Cow::from).or_else(|| clean_form(value))?)
+        self.find(
+            section,
+            &typed.map(Cow::from).or_else(|| clean_form(value))?,
+        )
     }
 
-    fn section(&self, field: usize) -> Option<&Section> {
-        self.fields.get(field).filter(|s| !s.entries.is_empty())
+    fn section(&self, place: usize) -> Option<&Section> {
+        self.sections.get(place).filter(|s| !s.entries.is_empty())
     }
 
     fn text(&self, range: &Range<u32>) -> &str {
         &self.text[range.start as usize..range.end as usize]
     }
 
-    fn find(&self, field: usize, from: &str) -> Option<usize> {
-        let places = self.section(field)?.entries.clone();
+    fn find(&self, section: usize, from: &str) -> Option<usize> {
+        let places = self.section(section)?.entries.clone();
         let found = self.entries[places.clone()].binary_search_by(|e| self.text(&e.from).cmp(from));
         Some(places.start + found.ok()?)
     }
@@ -176,13 +186,14 @@ impl Corrections {
     /// The text at the end of an entry's chain, which is empty for a removal.
     fn end(&self, entry: &Entry) -> &str {
         let to = self.text(&entry.to);
-        self.find(entry.field as usize, to).map_or(to, |_| "")
+        self.find(entry.section as usize, to).map_or(to, |_| "")
     }
 
+    /// The value that an entry gives, in its field's type. `None` for a removal.
     fn target(&self, place: usize) -> Option<RawBson> {
         let entry = &self.entries[place];
         let to = Some(self.end(entry)).filter(|to| !to.is_empty())?;
-        match self.fields[entry.field as usize].value_type {
+        match self.sections[entry.section as usize].value_type {
             None => Some(to.into()),
             Some(ValueType::Date(_)) => Some(DateTime::from_millis(to.parse().ok()?).into()),
             Some(ValueType::Number(_)) => {
@@ -221,9 +232,8 @@ impl Corrections {
             self.text.push_str(&cell);
             start..self.text.len() as u32
         });
-        let field = row.map_or(0, |row| row as u32 + 1);
         self.entries.push(Entry {
-            field,
+            section: section_of(row) as u32,
             line,
             from,
             to,
@@ -231,10 +241,10 @@ impl Corrections {
         Ok(())
     }
 
-    /// Also drops repeated rows, and fails on rows that contradict each other.
+    /// Sorts the entries into their sections. Drops repeated rows, and fails on rows that contradict each other.
     fn sort(&mut self, rules: &Rules) -> anyhow::Result<()> {
         let mut entries = std::mem::take(&mut self.entries);
-        let key = |entry: &Entry| (entry.field, self.text(&entry.from));
+        let key = |entry: &Entry| (entry.section, self.text(&entry.from));
         entries.sort_unstable_by_key(|entry| (key(entry), entry.line));
         for pair in entries.windows(2) {
             let (first, second) = (&pair[0], &pair[1]);
@@ -248,7 +258,8 @@ impl Corrections {
         }
         entries.dedup_by_key(|entry| key(entry));
 
-        let start = |field: usize| entries.partition_point(|entry| (entry.field as usize) < field);
+        let start =
+            |place: usize| entries.partition_point(|entry| (entry.section as usize) < place);
         let fields = std::iter::once(None).chain(rules.table.iter().map(Some));
         let section = |(place, field): (usize, Option<&Field>)| Section {
             name: field.map_or(NAME, |field| field.path.as_str()).into(),
@@ -256,7 +267,7 @@ impl Corrections {
             value_type: field.and_then(|field| field.value_type.clone()),
             is_list: field.is_some_and(Field::is_list),
         };
-        self.fields = fields.enumerate().map(section).collect();
+        self.sections = fields.enumerate().map(section).collect();
         self.entries = entries;
         Ok(())
     }
@@ -268,7 +279,7 @@ impl Corrections {
             let (mut chain, mut place) = (Vec::new(), start);
             loop {
                 let entry = &self.entries[place];
-                let next = self.find(entry.field as usize, self.text(&entry.to));
+                let next = self.find(entry.section as usize, self.text(&entry.to));
                 let Some(next) = next.filter(|next| !self.entries[*next].to.is_empty()) else {
                     break;
                 };

@@ -43,7 +43,7 @@ impl Rules {
         short(Sha256::new_with_prefix(settings.to_string()))
     }
 
-    /// One for each field, because the corrections list their fields in the order of the settings.
+    /// A digest for each field, sorted by name, so that the order of `record.merge` does not count.
     fn digests_of_corrections(&self) -> Vec<(&str, String)> {
         let mut digests = Vec::new();
         for (field, rows) in &self.corrections.rows().chunk_by(|(field, ..)| *field) {

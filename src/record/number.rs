@@ -30,7 +30,7 @@ pub fn read(written: &str, separator: Option<char>) -> Result<RawBson, String> {
     let read = match separator {
         Some(separator) => grouped(number, separator),
         // `1,000` is one or a thousand, depending on the country.
-        None if number.matches([',', '.', ' ', '\'']).eq([","]) => None,
+        None if number.matches(SEPARATORS).eq([","]) => None,
         None => plain(number).or_else(by_any),
     };
     read.ok_or_else(|| {
@@ -53,7 +53,7 @@ fn in_ascii(number: &str) -> Cow<'_, str> {
     narrow.replace('\u{2212}', "-").replace('’', "'").into()
 }
 
-/// If the number has the separator at all, it must be before every three digits.
+/// Reads a number with this thousands separator. If it has any, it must have one at every thousand.
 fn grouped(number: &str, separator: char) -> Option<RawBson> {
     let mark = if separator == '.' { ',' } else { '.' };
     let (whole, fraction) = number.split_at(number.find(mark).unwrap_or(number.len()));
@@ -66,7 +66,7 @@ fn grouped(number: &str, separator: char) -> Option<RawBson> {
     plain(&(whole.replace(separator, "") + &fraction.replacen(mark, ".", 1)))
 }
 
-/// No exponent, with which spreadsheets drop digits.
+/// Reads digits with a sign and a point. An exponent is refused: spreadsheets drop digits with one.
 pub fn plain(number: &str) -> Option<RawBson> {
     let digits = number.strip_prefix(['-', '+']).unwrap_or(number);
     if !digits.bytes().all(|b| b.is_ascii_digit() || b == b'.') {

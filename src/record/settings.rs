@@ -97,7 +97,7 @@ enum AbbsRule {
 #[derive(Clone)]
 pub struct Rules {
     pub key: Vec<String>,
-    /// The same, as names in BSON.
+    /// `key`, as names in BSON.
     pub key_names: Vec<CString>,
     /// Every stored field outside the key, starting with `abbs` and `source`.
     pub table: Vec<Field>,
@@ -122,7 +122,10 @@ impl RecordSettings {
         self.validate_plain_names()?;
         let mut rows = table::flatten(self.merge)?;
         if let Some(abbs) = self.abbs {
-            let rule = ["newest", "union"][abbs as usize];
+            let rule = match abbs {
+                AbbsRule::Replace => "newest",
+                AbbsRule::Union => "union",
+            };
             match rows.iter().find(|(name, _)| name == ABBS) {
                 Some((_, row)) => ensure!(
                     row.rule == rule,
@@ -188,7 +191,7 @@ impl Rules {
     /// The place of `source` in the table.
     pub const SOURCE_ROW: usize = 1;
 
-    /// Every field that the worker writes, with what it is.
+    /// The path of every field that the worker writes, with a description for error messages.
     pub fn stored_fields(&self) -> Vec<(&str, String)> {
         let mut fields = vec![("_id", "the document's id".into())];
         fields.extend(

@@ -74,7 +74,7 @@ impl Calendar {
         epoch(number, purpose)
     }
 
-    /// Without `record.date_formats`, for text that a program and not a site has written.
+    /// Reads only the built-in forms. `record.date_formats` describes sites, and not a `$date`.
     pub fn built_in(&self, time: &str, purpose: Use) -> Result<i64, String> {
         let whole = time.split('.').next().unwrap_or_default();
         let digits = whole.strip_prefix('-').unwrap_or(whole);
@@ -141,7 +141,7 @@ fn epoch(number: f64, purpose: Use) -> Result<i64, String> {
     ))
 }
 
-/// The format in which the number's digits are a date, if they are one.
+/// The format in which the number's digits spell a date, as 20230501 does, if there is one.
 fn spelled_format(number: f64) -> Option<&'static str> {
     let whole = number as i64;
     let format = match whole {

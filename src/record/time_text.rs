@@ -10,8 +10,9 @@ use super::text;
 
 pub const EPOCH: DateTime = date(1970, 1, 1).at(0, 0, 0, 0);
 
-// A built-in form is one of each of these lists, in turn. Only the day is required. A space matches
-// any white space or none. Day and month as numbers are ambiguous unless the year comes first.
+// A built-in form is a weekday, a day, a clock and an offset from these lists, of which only the day
+// is required. A space matches any white space or none. A month is a number only where the year
+// comes first, because 01/02/2023 has two readings.
 const WEEKDAYS: [&str; 2] = ["%A", "%a"];
 const DAYS: [&str; 18] = [
     "%Y-%m-%d",
@@ -88,7 +89,8 @@ impl Written {
 pub fn by_format(format: &str, time: &str) -> Option<Written> {
     let parts = strtime::parse(format, time).ok()?;
     let written = Written::of(&parts, time)?;
-    // The parser takes short parts and any year, so a Unix time could pass for a date in digits.
+    // The parser takes one-digit parts and any year, so a Unix time could pass for a date. Text of
+    // digits only must therefore have a likely year, and be exactly what the format would write.
     if parts.timestamp().is_none() && time.bytes().all(|b| b.is_ascii_digit()) {
         let is_likely = time.len() <= 8 || (1900..=2100).contains(&written.day.year());
         let local = written.day.to_datetime(written.clock.unwrap_or_default());
@@ -98,7 +100,7 @@ pub fn by_format(format: &str, time: &str) -> Option<Written> {
     Some(written)
 }
 
-/// A format must read back the day, and the hour if it has one, of a time that it has written.
+/// Writes a sample time in the format and reads it back. The day must survive, and any hour too.
 pub fn validate_format(format: &str) -> anyhow::Result<()> {
     let sample = TimeZone::UTC.to_zoned_datetime(date(2023, 11, 25).at(21, 47, 38, 0))?;
     let time = strtime::format(format, &sample)?;
@@ -149,7 +151,7 @@ fn with_clock(day: Date, rest: &str) -> Option<Written> {
         _ if rest.is_empty() => None,
         "" => Some(TimeZone::UTC),
         offset => {
-            // After a day alone, `-12` could be anything.
+            // An offset counts only after a clock, since `-12` after a day alone could be anything.
             let whole = prefixes(&OFFSETS, offset).find(|(_, rest)| rest.is_empty());
             Some(TimeZone::fixed(clock.and(whole)?.0.offset()?))
         }

@@ -15,16 +15,16 @@ fn preferred<'a>(field: &'a Field, sources: &'a Sources) -> impl Iterator<Item =
 
 /// What a source's subdocument holds for the field.
 pub fn said<'a>(company: &'a RawDocument, field: &Field, by: &Source) -> Option<RawBsonRef<'a>> {
-    field.path.get(by.said(company)?).ok()?
+    field.value(by.said(company)?)
 }
 
-/// A stored scalar counts as a list of one.
+/// The entries of a stored value. A scalar counts as a list of one.
 pub fn listed<'a>(field: &Field, value: RawBsonRef<'a>) -> impl Iterator<Item = RawBsonRef<'a>> {
     let is_one = value.as_array().is_none() && !field.is_gap(Some(value));
     entries(value).chain(is_one.then_some(value))
 }
 
-/// The value of the first preferred source that has one.
+/// The value of the first preferred source that has one. While there is one, the field is pinned.
 pub fn pinned<'a>(
     company: &'a RawDocument,
     field: &Field,
@@ -34,7 +34,7 @@ pub fn pinned<'a>(
     values.find(|value| listed(field, *value).next().is_some())
 }
 
-/// `None` if the field's rule decides.
+/// The pinned value, or under `current` the sources' lists joined. `None` if the rule decides.
 pub fn value(company: &RawDocument, field: &Field, sources: &Sources) -> Option<RawBson> {
     if let Some(value) = pinned(company, field, sources) {
         return Some(value.into());
@@ -69,9 +69,10 @@ pub fn expression(field: &Field, row: usize, sources: &Sources, is_released: boo
         };
         let lists = references(row, sources.iter());
         let lists: RawArrayBuf = lists.iter().map(|path| list(path)).collect();
-        // It keeps the first of each entry, in order.
+        // `$setDifference` drops repeated entries, and keeps the order of the rest.
         rawbson!({"$setDifference": [{"$concatArrays": lists}, []]})
     } else if is_released {
+        // The field is null if it was pinned. The greatest `[stamp, value]` is then the newest value.
         let pair = |own: &Field| {
             Some(rawbson!([
                 own.stamp.as_ref()?.reference(),
@@ -92,10 +93,10 @@ pub fn expression(field: &Field, row: usize, sources: &Sources, is_released: boo
     }
 }
 
-/// Whether a stamped value from these sources can end a pin, by being `[]`.
+/// Whether a stamped value from these sources can unpin the field, as `[]` from a preferred one does.
 ///
-/// The rule alone would then compare it with the pinned value, and not with the newest one, which
-/// only the subdocuments still hold.
+/// The field must then get the newest value of all sources, which only the subdocuments still hold.
+/// The rule alone would compare the new value only with the pinned one.
 pub fn may_release<'a>(field: &Field, mut from: impl Iterator<Item = &'a Source>) -> bool {
     !field.rule.joins_sources && from.any(|source| field.prefer.contains(&source.name))
 }

@@ -22,7 +22,7 @@ pub struct Sources(Vec<Source>);
 
 pub struct Source {
     pub name: String,
-    /// Of its subdocument. A dot would lead into a further one, so it becomes `_`.
+    /// The name of its subdocument, with `_` for each dot, which a path would read as nesting.
     pub stored_name: CString,
     pub changed_at: FieldPath,
     /// For each row of the table that is remembered, that field inside the subdocument.
@@ -118,7 +118,7 @@ impl Sources {
         all.filter_map(move |(place, source)| (speakers.0 >> place & 1 == 1).then_some(source))
     }
 
-    /// Whether the document has not been written under the setting yet.
+    /// Whether `record.sources` is set, and the document has not been written since.
     pub fn is_new_to(&self, company: &RawDocument) -> bool {
         self.is_on() && lacks_by_source(company)
     }
@@ -189,13 +189,14 @@ impl Source {
         .as_document()
     }
 
-    /// What a record of this source will merge into. Before a company's first write under the
-    /// setting, that is the company itself for `other`, which is about to get a copy of it.
+    /// The subdocument that a record of this source will merge into. For `other` and a company with
+    /// no `by_source` yet, it is the company itself, because the write first copies that to `other`.
     pub fn target<'a>(&self, company: &'a RawDocument) -> Result<&'a RawDocument, Conflict> {
         static EMPTY: LazyLock<RawDocumentBuf> = LazyLock::new(RawDocumentBuf::new);
         match self.said(company) {
             Some(said) => Ok(said),
             None if self.name == OTHER && lacks_by_source(company) => Ok(company),
+            // Reading the path fails if something that is no object is in the subdocument's way.
             None => self.changed_at.get(company).map(|_| &**EMPTY),
         }
     }

@@ -15,14 +15,14 @@ use crate::record::{Field, Rules, SOURCE, UPDATED_AT, stored};
 pub struct Retraction<'a> {
     pub rules: &'a Rules,
     pub source: &'a Source,
-    /// The rows to take back. With none, it is the source as a whole.
+    /// The rows of the table to take back. If empty, the whole source is taken back.
     pub rows: Vec<usize>,
     /// Only from companies in which the source has changed something at this time or later.
     pub since: Option<DateTime>,
 }
 
 impl Retraction<'_> {
-    /// Needs only the source's `changed_at` of the document.
+    /// Whether the source has a subdocument that `since` selects. Reads only its `changed_at`.
     pub fn concerns(&self, company: &RawDocument) -> bool {
         self.source.said(company).is_some() && self.source.last_change(company) >= self.since
     }
@@ -42,7 +42,7 @@ impl Retraction<'_> {
         let mut by_source = before.get_document(BY_SOURCE).ok()?.to_owned();
         let left = (!self.rows.is_empty()).then_some((&left).into());
         document::put(&mut by_source, &[&self.source.stored_name], left);
-        // Even if it is empty, it says that `other` must not get the document's values.
+        // An empty `by_source` stays. Without it, the next write would copy the values to `other`.
         let mut rest = before.to_owned();
         document::set(&mut rest, &[BY_SOURCE], &by_source);
 
@@ -63,7 +63,8 @@ impl Retraction<'_> {
         (*after != *before).then_some(after)
     }
 
-    /// `rest` is the document without the source's values in `by_source`.
+    /// Sets one field of `after` to what the other sources give. `said` is the source's subdocument,
+    /// and `rest` is `before` without the source's values in `by_source`.
     fn take_back(
         &self,
         row: usize,
@@ -79,17 +80,18 @@ impl Retraction<'_> {
                 .or_else(|| stored::combine(&others, row, rules).map(|best| best.value))
                 .or_else(|| stored::unconvertible(&others, row, rules).map(RawBson::from))
         };
-        // An earlier retraction may have brought their value back, converted or corrected.
+        // An earlier retraction may have put this source's value here, converted or corrected.
         let is_theirs_as_read = |ours| match stored::read(said, row, rules) {
             stored::Reading::Value { value, .. } => Ordered((&value).into()) == Ordered(ours),
             _ => false,
         };
+        // `None` leaves the field as it is, and `Some(None)` removes it.
         let replacement = match (field.value(before), field.value(said)) {
             (Some(list @ RawBsonRef::Array(_)), Some(theirs)) if field.rule.takes_list() => {
                 let next_best = next_best();
                 let is_derived = derived::value(before, field, &rules.sources).is_some();
-                let start = next_best.as_ref().filter(|_| is_derived);
-                let left = entries_left(field, list, theirs, &others, start);
+                let derived_anew = next_best.as_ref().filter(|_| is_derived);
+                let left = entries_left(field, list, theirs, &others, derived_anew);
                 Some((!left.is_empty() || next_best.is_some()).then(|| left.into()))
             }
             (Some(ours), Some(theirs)) if Ordered(ours) == Ordered(theirs) => Some(next_best()),
@@ -117,7 +119,7 @@ impl Retraction<'_> {
         if !after.get_document(BY_SOURCE).is_ok_and(is_empty) {
             return false;
         }
-        // These are edits by hand, or came from a replica that ran without the setting.
+        // Values that remain are edits by hand, or came from a replica that ran without the setting.
         let has_value = |field: &Field| field.is_remembered() && !field.is_gap(field.value(after));
         let mut labels = document::get(after, SOURCE).into_iter().flat_map(entries);
         let is_listed =
@@ -135,26 +137,26 @@ impl Retraction<'_> {
     }
 }
 
-/// The list without the entries that only this source holds. A list that is derived from the
-/// subdocuments `start`s over, and keeps only the entries that none of them held.
+/// The list without the entries that only this source holds. For a derived field, `derived_anew` is
+/// what the others now give, and the result is that plus the entries that no source held.
 fn entries_left(
     field: &Field,
     list: RawBsonRef,
     theirs: RawBsonRef,
     others: &[&RawDocument],
-    start: Option<&RawBson>,
+    derived_anew: Option<&RawBson>,
 ) -> RawArrayBuf {
     let mut gone: BTreeSet<_> = listed(field, theirs).map(Ordered).collect();
     let held = others.iter().filter_map(|said| field.value(said));
     for entry in held.flat_map(|value| listed(field, value)).map(Ordered) {
-        match start {
+        match derived_anew {
             Some(_) => gone.insert(entry),
             None => gone.remove(&entry),
         };
     }
     let kept = entries(list).filter(|entry| !gone.contains(&Ordered(*entry)));
-    match start {
-        Some(start) => distinct(listed(field, start.into()).chain(kept)),
+    match derived_anew {
+        Some(derived_anew) => distinct(listed(field, derived_anew.into()).chain(kept)),
         None => kept.collect(),
     }
 }
