@@ -2,12 +2,11 @@
 
 use mongodb::bson::doc;
 
-use super::{DEADLINE, Error, KEY, Locks};
+use super::{DEADLINE, Error, KEY, Locks, USE_ANOTHER};
 use crate::finding::Finding;
 use crate::mongo::{self, Index, UNAUTHORIZED};
 
 const CHECK: &str = "locks collection";
-pub(super) const USE_ANOTHER: &str = "set mongo.locks_collection to a name that nothing else uses";
 
 impl Locks {
     /// At most a warning, because ingest works without locks. Writes nothing.

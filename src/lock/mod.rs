@@ -21,7 +21,6 @@ pub use guard::Guard;
 pub use heartbeat::{BEAT_INTERVAL, Heartbeat};
 pub use lease::{Attempt, Claim, Lease};
 
-use self::diagnosis::USE_ANOTHER;
 use crate::backoff::Backoff;
 use crate::mongo::{self, DUPLICATE_KEY, DefaultCollation, Mongo, MongoConfig};
 
@@ -34,6 +33,7 @@ const DEADLINE: Duration = Duration::from_secs(8);
 const MAX_POLL_DELAY: Duration = Duration::from_millis(50);
 /// Fewer than the pool's ten connections, so that a renewal never queues behind contenders.
 const PARALLEL_ATTEMPTS: usize = 4;
+const USE_ANOTHER: &str = "set mongo.locks_collection to a name that nothing else uses";
 
 /// Whether `text` may be a name, an owner or a token.
 pub fn is_usable(text: &str) -> bool {

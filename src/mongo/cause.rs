@@ -1,9 +1,14 @@
-//! Finds the cause in the driver's accounts of a failed connection, which it gives only as text.
+//! Turns the driver's errors into ours. It gives the cause of a failed connection only as text.
 
 use itertools::Itertools;
+use mongodb::error::ErrorKind;
 
-use super::Error;
+use super::error::{Error, PASSING_LABELS, UNAUTHORIZED};
 use crate::record::text;
+
+/// BadValue, UserNotFound, Unauthorized, ProtocolError, AuthenticationFailed, MechanismUnavailable
+/// and AtlasError. With any other code, such as a shutdown's, the login was cut short.
+const LOGIN_REFUSALS: [i32; 7] = [2, 11, UNAUTHORIZED, 17, 18, 334, 8000];
 
 const FIX_CLIENT_CERTIFICATE: &str = "set tlsCertificateKeyFile in mongo.url to a current client \
     certificate from a CA that the server trusts, with its key";
@@ -67,8 +72,8 @@ const CERTIFICATE_FAULTS: [(&str, &str, &str); 11] = [
     ),
 ];
 
-/// Likewise for a server that closes the connection, which is all that mongod says to a client
-/// whose TLS it does not like.
+/// A word in the error of a closed connection, what it means, and the remedy. mongod gives no other
+/// answer to a client whose TLS it refuses.
 const HANG_UPS: [(&str, &str, &str); 3] = [
     (
         "close_notify",
@@ -86,6 +91,63 @@ const HANG_UPS: [(&str, &str, &str); 3] = [
         "if the server is up and requires TLS, add tls=true to mongo.url",
     ),
 ];
+
+/// The server's own code for a failed login, which the driver keeps only in the error's source.
+fn login_code(error: &mongodb::error::Error) -> Option<i32> {
+    let source = std::error::Error::source(error)?;
+    match &*source.downcast_ref::<Box<mongodb::error::Error>>()?.kind {
+        ErrorKind::Command(failure) => Some(failure.code),
+        _ => None,
+    }
+}
+
+/// The server quotes the whole command that it refused, which says little and can hold records.
+fn without_command(message: &str) -> String {
+    match message.split_once(" to execute command { ") {
+        Some((refusal, command)) => {
+            let verb_and_collection = command.split(',').next().unwrap_or_default();
+            format!(
+                "{refusal} to execute {}",
+                text::excerpt(verb_and_collection, 200)
+            )
+        }
+        None => text::excerpt(message, 300),
+    }
+}
+
+impl From<mongodb::error::Error> for Error {
+    fn from(error: mongodb::error::Error) -> Self {
+        let is_cut_short = login_code(&error).is_some_and(|code| !LOGIN_REFUSALS.contains(&code));
+        let is_passing = PASSING_LABELS
+            .iter()
+            .any(|label| error.contains_label(label));
+        match *error.kind {
+            ErrorKind::Authentication { message, .. } if is_cut_short => {
+                Self::Other(format!("the login was interrupted: {message}"))
+            }
+            ErrorKind::Authentication { message, .. } => Self::Credentials(message),
+            ErrorKind::ServerSelection { message, .. } => of_selection(&message),
+            ErrorKind::ConnectionPoolCleared { message, .. } => of_connection(&message),
+            ErrorKind::Io(error) => of_connection(&error.to_string()),
+            ErrorKind::InvalidTlsConfig { message, .. } => of_tls_files(&message),
+            ErrorKind::Command(failure) if failure.message.contains("requires authentication") => {
+                Self::Credentials(failure.message)
+            }
+            ErrorKind::Command(failure) => {
+                let (code, message) = (failure.code, without_command(&failure.message));
+                match (Self::Server { code, message }, is_passing) {
+                    (error, true) => Self::Passing(error.to_string()),
+                    (error, false) => error,
+                }
+            }
+            ErrorKind::InvalidResponse { message, .. } => {
+                Self::Unreadable(text::excerpt(&message, 300))
+            }
+            ErrorKind::Bson(error) => error.into(),
+            other => Self::Other(text::excerpt(&other.to_string(), 300)),
+        }
+    }
+}
 
 /// The text after `start`, up to the first `end`.
 fn between<'a>(text: &'a str, start: &str, end: &str) -> Option<&'a str> {
@@ -105,7 +167,7 @@ fn certificate_fault(message: &str) -> Option<Error> {
 }
 
 /// A connection broke, or could not be made.
-pub fn of_connection(message: &str) -> Error {
+fn of_connection(message: &str) -> Error {
     let message = quoted_error(message).unwrap_or(message);
     // The TLS library adds a link to its manual.
     let message = message.split(": https://").next().unwrap_or(message);
@@ -114,7 +176,7 @@ pub fn of_connection(message: &str) -> Error {
 }
 
 /// No server could be chosen. The message describes each one that the driver knows of.
-pub fn of_selection(message: &str) -> Error {
+fn of_selection(message: &str) -> Error {
     let servers = message.split("{ Address: ").skip(1).map(|server| {
         let address = server.split(',').next().unwrap_or_default();
         let kind = between(server, "Type: ", ",").unwrap_or_default();
@@ -159,7 +221,7 @@ pub fn of_selection(message: &str) -> Error {
 }
 
 /// The driver could not load the files that the URL names.
-pub fn of_tls_files(message: &str) -> Error {
+fn of_tls_files(message: &str) -> Error {
     let (meaning, remedy) = if message.contains("UnsupportedCertVersion") {
         (
             "the client certificate in tlsCertificateKeyFile is X.509 version 1",

@@ -1,5 +1,5 @@
-//! Keeps comparisons exact, and names a collation only where that takes one: some servers that
-//! speak MongoDB's protocol refuse the option.
+//! Keeps comparisons exact. A command names a collation only if its collection has another default,
+//! because some servers that speak MongoDB's protocol refuse the option.
 
 use std::time::Duration;
 

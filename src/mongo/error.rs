@@ -2,18 +2,12 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use mongodb::bson::{self, Document, RawDocument, Utf8Lossy};
-use mongodb::error::ErrorKind;
 
-use super::cause;
 use crate::record::text;
 
 pub const UNAUTHORIZED: i32 = 13;
 pub const OBJECT_TOO_LARGE: i32 = 10334;
 pub const DUPLICATE_KEY: i32 = 11000;
-
-/// BadValue, UserNotFound, Unauthorized, ProtocolError, AuthenticationFailed, MechanismUnavailable
-/// and AtlasError. With any other code, such as a shutdown's, the login was cut short.
-const LOGIN_REFUSALS: [i32; 7] = [2, 11, UNAUTHORIZED, 17, 18, 334, 8000];
 
 /// With one of these labels, an error is the server's own trouble whatever its code.
 pub(super) const PASSING_LABELS: [&str; 2] = ["SystemOverloadedError", "RetryableWriteError"];
@@ -64,63 +58,6 @@ impl Error {
                 remedy: "remove w from mongo.url",
             },
             _ => Self::Unconfirmed(cause),
-        }
-    }
-}
-
-/// The server's own code for a failed login, which the driver keeps only in the error's source.
-fn login_code(error: &mongodb::error::Error) -> Option<i32> {
-    let source = std::error::Error::source(error)?;
-    match &*source.downcast_ref::<Box<mongodb::error::Error>>()?.kind {
-        ErrorKind::Command(failure) => Some(failure.code),
-        _ => None,
-    }
-}
-
-/// The server quotes the whole command that it refused, which says little and can hold records.
-fn without_command(message: &str) -> String {
-    match message.split_once(" to execute command { ") {
-        Some((refusal, command)) => {
-            let verb_and_collection = command.split(',').next().unwrap_or_default();
-            format!(
-                "{refusal} to execute {}",
-                text::excerpt(verb_and_collection, 200)
-            )
-        }
-        None => text::excerpt(message, 300),
-    }
-}
-
-impl From<mongodb::error::Error> for Error {
-    fn from(error: mongodb::error::Error) -> Self {
-        let is_cut_short = login_code(&error).is_some_and(|code| !LOGIN_REFUSALS.contains(&code));
-        let is_passing = PASSING_LABELS
-            .iter()
-            .any(|label| error.contains_label(label));
-        match *error.kind {
-            ErrorKind::Authentication { message, .. } if is_cut_short => {
-                Self::Other(format!("the login was interrupted: {message}"))
-            }
-            ErrorKind::Authentication { message, .. } => Self::Credentials(message),
-            ErrorKind::ServerSelection { message, .. } => cause::of_selection(&message),
-            ErrorKind::ConnectionPoolCleared { message, .. } => cause::of_connection(&message),
-            ErrorKind::Io(error) => cause::of_connection(&error.to_string()),
-            ErrorKind::InvalidTlsConfig { message, .. } => cause::of_tls_files(&message),
-            ErrorKind::Command(failure) if failure.message.contains("requires authentication") => {
-                Self::Credentials(failure.message)
-            }
-            ErrorKind::Command(failure) => {
-                let (code, message) = (failure.code, without_command(&failure.message));
-                match (Self::Server { code, message }, is_passing) {
-                    (error, true) => Self::Passing(error.to_string()),
-                    (error, false) => error,
-                }
-            }
-            ErrorKind::InvalidResponse { message, .. } => {
-                Self::Unreadable(text::excerpt(&message, 300))
-            }
-            ErrorKind::Bson(error) => error.into(),
-            other => Self::Other(text::excerpt(&other.to_string(), 300)),
         }
     }
 }

@@ -40,7 +40,7 @@ impl Index {
         self.fields.len() == fields.len() && fields.iter().all(|field| has(field.as_ref()))
     }
 
-    /// Whether it keeps every exact value of `fields` to one document, once it is built.
+    /// Whether, once built, it allows only one document for each exact value of `fields`.
     pub fn guards(&self, fields: &[impl AsRef<str>]) -> bool {
         self.is_on(fields) && self.unique && !self.collated && !self.partial
     }
@@ -60,7 +60,7 @@ impl Mongo {
         }
     }
 
-    /// The index that keeps every exact value of `fields` to one document, as of now.
+    /// The index that `guards` these fields, if there is one and its build has finished.
     pub async fn guard_among<'a>(
         &self,
         collection: &str,
@@ -68,6 +68,7 @@ impl Mongo {
         fields: &[impl AsRef<str>],
         deadline: Duration,
     ) -> Result<Option<&'a Index>, Error> {
+        // A hidden index cannot be hinted, so it is taken as built.
         let index = match indexes.iter().find(|index| index.guards(fields)) {
             Some(index) if !index.hidden => index,
             found => return Ok(found),

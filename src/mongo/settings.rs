@@ -32,7 +32,7 @@ pub struct MongoSettings {
 /// The settings, checked.
 #[derive(Clone)]
 pub struct MongoConfig {
-    /// As it was at start.
+    /// The URL as it was read at start.
     pub(super) url: Url,
     url_text: SecretString,
     url_file: Option<PathBuf>,

@@ -71,7 +71,7 @@ impl Url {
             let is_refused = |option: &mut UrlOption| parse(std::slice::from_ref(option)).is_err();
             ignored.extend(options.extract_if(.., is_refused));
         }
-        // Then the query is probably the rest of a password that has a bare `?` in it.
+        // An ignored option with an `@` is probably the rest of a password that has a bare `?` in it.
         let has_at = |option: &UrlOption| option.key.contains('@') || option.value.contains('@');
         ensure!(!ignored.iter().any(has_at), MALFORMED);
         if let Some(option) = ignored.iter().find(|option| option.bears_on_security()) {
@@ -98,7 +98,7 @@ fn split(query: &str) -> anyhow::Result<Vec<UrlOption<'_>>> {
     let mut options = Vec::<UrlOption>::new();
     for pair in pairs.filter(|pair| !pair.is_empty()) {
         let (name, value) = pair.split_once('=').context(MALFORMED)?;
-        // It could be the rest of a password that has a bare `&` in it.
+        // A name that follows a password could be the rest of it, after a bare `&`.
         let label = match options.last().is_some_and(|o| o.key.contains("password")) {
             true => "the option after the password",
             false => name,
@@ -158,12 +158,13 @@ impl UrlOption<'_> {
         ["tlsinsecure", "tlsallowinvalidcertificates"].contains(&&*self.key) && self.value == "true"
     }
 
-    /// Rewrites what the driver does anyway but has no word for. `false` if nothing is left.
+    /// Rewrites an option that the driver would refuse although it can do what is asked. `false` if
+    /// the option is to be dropped.
     fn translate(&mut self, verifies_nothing: bool) -> bool {
         match (&*self.key, &*self.value) {
             ("authmechanism", "DEFAULT") => return false,
             ("tlsallowinvalidhostnames", "true") if !verifies_nothing => {}
-            // Like any TLS option, they turn TLS on.
+            // These ask for what the driver does anyway, but like any TLS option they turn TLS on.
             ("tlsallowinvalidhostnames", "true" | "false")
             | ("tlsdisableocspendpointcheck", "true") => {
                 (self.key, self.value) = ("tls".into(), "true".into());
