@@ -24,8 +24,11 @@ type Answer = Result<Json<Value>, ApiError>;
 
 struct Service {
     locks: Locks,
+    /// Places for `/lock` with `wait_ms`.
     waiters: Arc<Semaphore>,
+    /// Places for `/lock` without it, and for `/locks`.
     tries: Arc<Semaphore>,
+    /// Places for `/renew` and `/unlock`.
     holders: Arc<Semaphore>,
     stop: CancellationToken,
 }

@@ -1,7 +1,7 @@
 //! A document in the locks collection that the replicas of one set of rules keep changing.
 //!
-//! It shows which rules are in use. And as a real write that holds nothing of any record, it is the
-//! control when a record is suspected of causing an error.
+//! It shows which rules are in use. It is also the control in a trial of a record that keeps failing,
+//! because it is a real write that holds nothing of any record.
 
 use std::time::Duration;
 
@@ -13,17 +13,17 @@ use super::{DEADLINE, Locks};
 use crate::mongo::{self, MongoConfig, UNAUTHORIZED, Verb};
 
 pub const BEAT_INTERVAL: Duration = Duration::from_secs(10);
-/// A replica that ran a minute ago had its last beat up to an interval before that.
+/// How old the last beat can be of a replica that was still running a minute ago.
 const RECENT: Duration = BEAT_INTERVAL.saturating_add(Duration::from_mins(1));
-/// Unauthorized, DocumentValidationFailure, CommandNotSupportedOnView, and AtlasError, with which
-/// Atlas denies access on some tiers
-const NOT_OURS: [i32; 4] = [UNAUTHORIZED, 121, 166, 8000];
+/// Codes that mean that we may not write the collection: Unauthorized, DocumentValidationFailure,
+/// CommandNotSupportedOnView, and AtlasError, with which Atlas denies access on some tiers.
+const NOT_WRITABLE: [i32; 4] = [UNAUTHORIZED, 121, 166, 8000];
 
 pub struct Heartbeat {
     locks: Locks,
     fingerprint: String,
     /// Whether the locks collection may be written, and when that was found.
-    is_ours: Mutex<Option<(bool, Instant)>>,
+    may_write: Mutex<Option<(bool, Instant)>>,
 }
 
 impl Heartbeat {
@@ -31,33 +31,37 @@ impl Heartbeat {
         Self {
             locks: Locks::new(config),
             fingerprint,
-            is_ours: Mutex::default(),
+            may_write: Mutex::default(),
         }
     }
 
     /// Changes the document durably. It succeeds without writing if the locks collection is
     /// another program's, or forbidden.
     pub async fn beat(&self) -> Result<(), mongo::Error> {
-        match self.write_if_ours().await {
-            Err(error) if error.code().is_some_and(|code| NOT_OURS.contains(&code)) => {
-                *self.is_ours.lock().await = Some((false, Instant::now()));
+        match self.write_if_allowed().await {
+            Err(error)
+                if error
+                    .code()
+                    .is_some_and(|code| NOT_WRITABLE.contains(&code)) =>
+            {
+                *self.may_write.lock().await = Some((false, Instant::now()));
                 Ok(())
             }
             written => written,
         }
     }
 
-    async fn write_if_ours(&self) -> Result<(), mongo::Error> {
-        let known = *self.is_ours.lock().await;
-        let is_ours = match known.filter(|(_, found)| found.elapsed() < BEAT_INTERVAL) {
-            Some((is_ours, _)) => is_ours,
+    async fn write_if_allowed(&self) -> Result<(), mongo::Error> {
+        let known = *self.may_write.lock().await;
+        let may_write = match known.filter(|(_, found)| found.elapsed() < BEAT_INTERVAL) {
+            Some((may_write, _)) => may_write,
             None => {
-                let is_ours = self.locks.find_obstacle().await?.is_none();
-                *self.is_ours.lock().await = Some((is_ours, Instant::now()));
-                is_ours
+                let may_write = self.locks.find_obstacle().await?.is_none();
+                *self.may_write.lock().await = Some((may_write, Instant::now()));
+                may_write
             }
         };
-        if !is_ours {
+        if !may_write {
             return Ok(());
         }
         let (mongo, fingerprint) = (&self.locks.mongo, &self.fingerprint);
@@ -82,7 +86,7 @@ impl Heartbeat {
     }
 }
 
-/// No lock can have a tab in its name.
+/// The document's name. It cannot clash with a lock's, which never holds a tab.
 fn name(collection: &str, fingerprint: &str) -> String {
     format!("rules\t{collection}\t{fingerprint}")
 }

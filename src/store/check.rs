@@ -41,7 +41,7 @@ fn failure(obstacle: Obstacle) -> Finding {
 }
 
 impl Store {
-    /// The diagnosis, and then a trial of what `run` does first.
+    /// The diagnosis, and then a dry run of what `run` does first.
     pub async fn diagnose_fully(&self) -> Vec<Finding> {
         let mut findings = Vec::from_iter(self.diagnose_url());
         if let Err(obstacle) = self.examine(&mut findings).await {

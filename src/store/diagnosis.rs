@@ -27,7 +27,7 @@ impl Store {
         Ok(CHECKS.iter().filter_map(|check| check(&facts)).collect())
     }
 
-    /// Apart from the rest, because it needs no server.
+    /// Separate from `diagnose`, because it needs no server.
     pub fn diagnose_url(&self) -> Option<Finding> {
         let names = self.mongo.config.ignored_options().join(", ");
         let detail = format!("these options are ignored: {names}");

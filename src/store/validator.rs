@@ -17,7 +17,7 @@ fn parts<'a>(of: &'a Document, name: &str) -> impl Iterator<Item = &'a Document>
 }
 
 /// Whether there are alternatives, and each of them forbids it.
-fn each<'a>(
+fn all_forbid<'a>(
     parts: impl Iterator<Item = &'a Document>,
     forbids: impl Fn(&Document) -> bool,
 ) -> bool {
@@ -33,7 +33,7 @@ fn by_query(query: &Document, field: &str) -> bool {
         || query.get(field) == Some(&Bson::Null)
         || (query.get_document("$jsonSchema")).is_ok_and(|schema| by_schema(schema, field))
         || parts(query, "$and").any(|part| by_query(part, field))
-        || each(parts(query, "$or"), |part| by_query(part, field))
+        || all_forbid(parts(query, "$or"), |part| by_query(part, field))
 }
 
 fn by_schema(schema: &Document, field: &str) -> bool {
@@ -48,18 +48,18 @@ fn by_schema(schema: &Document, field: &str) -> bool {
         .get_document("properties")
         .ok()
         .and_then(|all| all.get(field));
-    let mut own = named
+    let mut of_field = named
         .into_iter()
-        .chain(patterns.filter(matches).map(|(_, own)| own));
-    let own = own.next().or(schema.get("additionalProperties"));
-    let required = schema.get_document("not").ok().filter(|not| not.len() == 1);
-    let required = required.and_then(|not| not.get_array("required").ok());
-    own.is_some_and(refuses_objects)
-        || required.is_some_and(|names| *names == [field.into()])
+        .chain(patterns.filter(matches).map(|(_, schema)| schema));
+    let of_field = of_field.next().or(schema.get("additionalProperties"));
+    let not = schema.get_document("not").ok().filter(|not| not.len() == 1);
+    let must_lack = not.and_then(|not| not.get_array("required").ok());
+    of_field.is_some_and(refuses_objects)
+        || must_lack.is_some_and(|names| *names == [field.into()])
         || parts(schema, "allOf").any(|part| by_schema(part, field))
         || ["anyOf", "oneOf"]
             .iter()
-            .any(|name| each(parts(schema, name), |p| by_schema(p, field)))
+            .any(|name| all_forbid(parts(schema, name), |p| by_schema(p, field)))
 }
 
 fn refuses_objects(schema: &Bson) -> bool {

@@ -224,7 +224,7 @@ impl Browser {
             multiple: true,
             requeue: true,
         };
-        let mut in_step = true;
+        let mut is_on_time = true;
         for page in self.held.iter().filter(|page| !page.is_empty()) {
             let expected = self.ready().await? + page.len() as u32;
             for last in page.iter().rev().step_by(ORDERED_RETURN).rev() {
@@ -237,7 +237,7 @@ impl Browser {
                     sleep(Duration::from_millis(2)).await;
                 }
             };
-            in_step = in_step && timeout(DEADLINE, returned).await.is_ok();
+            is_on_time = is_on_time && timeout(DEADLINE, returned).await.is_ok();
         }
         in_time(self.channel.close(200, "done".into())).await?;
         self.connection.close().await;

@@ -101,10 +101,13 @@ fn copy(
         app_id => with_app_id
     );
 
-    let of_its_death = ["x-reject-", "x-death", "x-first-death-", "x-last-death-"];
+    let rejection_prefixes = ["x-reject-", "x-death", "x-first-death-", "x-last-death-"];
     let is_wanted = |name: &str| {
         !UNSAFE_HEADERS.contains(&name)
-            && (queue == Queue::Dead || !of_its_death.iter().any(|start| name.starts_with(start)))
+            && (queue == Queue::Dead
+                || !rejection_prefixes
+                    .iter()
+                    .any(|start| name.starts_with(start)))
     };
     let headers = original.properties.headers().iter().flatten();
     let (own, others): (Vec<_>, Vec<_>) = headers

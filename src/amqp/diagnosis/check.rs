@@ -6,7 +6,7 @@
 use lapin::options::{
     BasicConsumeOptions, BasicPublishOptions, ExchangeDeclareOptions, QueueDeclareOptions,
 };
-use lapin::types::{AMQPValue, FieldTable};
+use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{BasicProperties, ExchangeKind};
 
 use crate::amqp::error::{ACCESS_REFUSED, NOT_FOUND, in_time};
@@ -127,37 +127,34 @@ impl Connection {
         });
 
         if let Some((exchange, _)) = &self.broker.binding {
-            let passive = ExchangeDeclareOptions {
-                passive: true,
-                ..Default::default()
-            };
-            let (channel, kind) = (self.channel().await?, ExchangeKind::Direct);
-            findings.push(
-                match in_time(channel.exchange_declare(
-                    exchange.clone(),
-                    kind,
-                    passive,
-                    FieldTable::default(),
-                ))
-                .await
-                {
-                    Err(error) if error.is(NOT_FOUND) => Finding::fail(
-                        "exchange",
-                        format_args!("{exchange} is missing"),
-                        "declare it, or fix its name in the settings",
-                    ),
-                    // RabbitMQ 4.2.6 and 4.3.0 ask for more than a binding needs.
-                    Err(error) if error.is(ACCESS_REFUSED) => Finding::warn(
-                        "exchange",
-                        format_args!("could not check that {exchange} exists: {error}"),
-                        "grant read on it; RabbitMQ 4.2.6 and 4.3.0 need configure for this check",
-                    ),
-                    found => found
-                        .map(|()| Finding::ok("exchange", format_args!("{exchange} exists")))?,
-                },
-            );
+            findings.push(self.examine_exchange(exchange).await?);
         }
         Ok(())
+    }
+
+    async fn examine_exchange(&self, exchange: &ShortString) -> Result<Finding, Error> {
+        let passive = ExchangeDeclareOptions {
+            passive: true,
+            ..Default::default()
+        };
+        let (channel, kind) = (self.channel().await?, ExchangeKind::Direct);
+        let declare =
+            channel.exchange_declare(exchange.clone(), kind, passive, FieldTable::default());
+        Ok(match in_time(declare).await {
+            Ok(()) => Finding::ok("exchange", format_args!("{exchange} exists")),
+            Err(error) if error.is(NOT_FOUND) => Finding::fail(
+                "exchange",
+                format_args!("{exchange} is missing"),
+                "declare it, or fix its name in the settings",
+            ),
+            // RabbitMQ 4.2.6 and 4.3.0 ask for more than a binding needs.
+            Err(error) if error.is(ACCESS_REFUSED) => Finding::warn(
+                "exchange",
+                format_args!("could not check that {exchange} exists: {error}"),
+                "grant read on it; RabbitMQ 4.2.6 and 4.3.0 need configure for this check",
+            ),
+            Err(error) => return Err(error),
+        })
     }
 
     async fn try_consuming(&self) -> Result<(), Error> {
@@ -171,6 +168,7 @@ impl Connection {
         in_time(consume).await.map(drop)
     }
 
+    /// What would stop a publish: an alarm, or a missing permission. Publishes nothing.
     pub(in crate::amqp) async fn publishing_hindrance(&self) -> Option<Error> {
         // Uses a separate connection, because an alarm blocks any connection that publishes.
         let attempt = async {

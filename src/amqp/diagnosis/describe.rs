@@ -23,7 +23,7 @@ impl Connection {
             Some(Ok(managed)) => return managed.describe(info),
             unanswered => info.management_error = unanswered.and_then(Result::err),
         }
-        info.gap = self.probe(queue, &mut info).await.err();
+        info.probe_error = self.probe(queue, &mut info).await.err();
         info
     }
 

@@ -43,7 +43,7 @@ pub struct QueueInfo {
     /// What its policies set, which is unknown without the management API.
     pub(super) policy: Option<Value>,
     /// The error that stopped probing, if the other fields are incomplete.
-    pub(super) gap: Option<Error>,
+    pub(super) probe_error: Option<Error>,
     pub(super) management_error: Option<Error>,
 }
 
@@ -191,7 +191,7 @@ impl QueueInfo {
     }
 
     fn unchecked(&self) -> Option<Finding> {
-        let (name, why) = (&self.name, self.gap.as_ref()?);
+        let (name, why) = (&self.name, self.probe_error.as_ref()?);
         let detail = format!("could not check the type, durability and limits of {name}: {why}");
         let remedy = "grant configure on the queue, or set amqp.management_url";
         Some(Finding::warn("queue arguments", detail, remedy))
