@@ -35,6 +35,7 @@ mod older_documents;
 mod queues;
 mod rabbit_faults;
 mod racing;
+mod random_sources;
 mod rejects;
 mod retract;
 mod rule_changes;
