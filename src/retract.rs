@@ -120,8 +120,8 @@ async fn apply_batch(
 ) -> anyhow::Result<()> {
     // Each company as its first try read it, to be counted once it is known not to be given up.
     let mut first_reads = Vec::new();
-    // For each `_id`, the source's subdocument in the latest backup copy. While that is unchanged, a
-    // retry needs no new copy, which makes it quick enough to fit between two other writes.
+    // For each `_id`, the source's subdocument in the latest backup copy. While that is unchanged,
+    // a retry needs no new copy, which makes it quick enough to fit between two other writes.
     let mut copied = HashMap::new();
     let plan = async |ids: &[Bson]| {
         let mut steps = Vec::new();

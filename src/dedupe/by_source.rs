@@ -10,8 +10,8 @@ use crate::record::order::Ordered;
 use crate::record::sources::{BY_SOURCE, CHANGED_AT, derived};
 use crate::record::{Rules, adopted, document, stored};
 
-/// Gives `merged`, the result of `merge_fields`, the group's merged `by_source`. Then recomputes from
-/// that each field that is derived, or whose value the corrections have removed.
+/// Gives `merged`, the result of `merge_fields`, the group's merged `by_source`. Then recomputes
+/// from that each field that is derived, or whose value the corrections have removed.
 pub fn merge(
     merged: &mut RawDocumentBuf,
     group: &[&RawDocument],
@@ -49,7 +49,8 @@ pub fn merge(
     }
 }
 
-/// Merges the subdocuments of each source. A document with no `by_source` counts as said by `other`.
+/// Merges the subdocuments of each source. A document with no `by_source` counts as said by
+/// `other`.
 fn merged_by_source(
     group: &[&RawDocument],
     in_use: Option<usize>,

@@ -44,7 +44,8 @@ fn loses(value: RawBsonRef, result: RawBsonRef) -> bool {
     value != RawBsonRef::Null && !is_identical(value, result)
 }
 
-/// `dropped` for the fields under `parent` that have no rule. `own` are the paths that the worker writes.
+/// `dropped` for the fields under `parent` that have no rule. `own` are the paths that the worker
+/// writes.
 fn without_rule(
     group: &[&RawDocument],
     merged: &RawDocument,

@@ -1,7 +1,7 @@
 //! A document in the locks collection that the replicas of one set of rules keep changing.
 //!
-//! It shows which rules are in use. It is also the control in a trial of a record that keeps failing,
-//! because it is a real write that holds nothing of any record.
+//! It shows which rules are in use. It is also the control in a trial of a record that keeps
+//! failing, because it is a real write that holds nothing of any record.
 
 use std::time::Duration;
 
@@ -39,11 +39,7 @@ impl Heartbeat {
     /// another program's, or forbidden.
     pub async fn beat(&self) -> Result<(), mongo::Error> {
         match self.write_if_allowed().await {
-            Err(error)
-                if error
-                    .code()
-                    .is_some_and(|code| NOT_WRITABLE.contains(&code)) =>
-            {
+            Err(error) if error.code().is_some_and(|c| NOT_WRITABLE.contains(&c)) => {
                 *self.may_write.lock().await = Some((false, Instant::now()));
                 Ok(())
             }

@@ -71,7 +71,8 @@ impl Url {
             let is_refused = |option: &mut UrlOption| parse(std::slice::from_ref(option)).is_err();
             ignored.extend(options.extract_if(.., is_refused));
         }
-        // An ignored option with an `@` is probably the rest of a password that has a bare `?` in it.
+        // An ignored option with an `@` is probably the rest of a password that has a bare `?` in
+        // it.
         let has_at = |option: &UrlOption| option.key.contains('@') || option.value.contains('@');
         ensure!(!ignored.iter().any(has_at), MALFORMED);
         if let Some(option) = ignored.iter().find(|option| option.bears_on_security()) {

@@ -37,8 +37,8 @@ struct Entry {
     section: u32,
     line: u32,
     from: Range<u32>,
-    /// Empty if the value is removed. If a chain of renames ends in a removal, this is the last name
-    /// before that, which `renamed` needs.
+    /// Empty if the value is removed. If a chain of renames ends in a removal, this is the last
+    /// name before that, which `renamed` needs.
     to: Range<u32>,
 }
 
@@ -68,7 +68,8 @@ fn clean_form(value: RawBsonRef<'_>) -> Option<Cow<'_, str>> {
     })
 }
 
-/// `clean_form` of the value that the text gives under this type, so that its spelling does not count.
+/// `clean_form` of the value that the text gives under this type, so that its spelling does not
+/// count.
 fn typed_form(value_type: &ValueType, text: &str) -> Result<String, String> {
     let value = value_type.parse(text)?;
     Ok(clean_form(value.as_raw_bson_ref())
@@ -241,7 +242,8 @@ impl Corrections {
         Ok(())
     }
 
-    /// Sorts the entries into their sections. Drops repeated rows, and fails on rows that contradict each other.
+    /// Sorts the entries into their sections. Drops repeated rows, and fails on rows that
+    /// contradict each other.
     fn sort(&mut self, rules: &Rules) -> anyhow::Result<()> {
         let mut entries = std::mem::take(&mut self.entries);
         let key = |entry: &Entry| (entry.section, self.text(&entry.from));

@@ -10,8 +10,8 @@ use super::text;
 
 pub const EPOCH: DateTime = date(1970, 1, 1).at(0, 0, 0, 0);
 
-// A built-in form is a weekday, a day, a clock and an offset from these lists, of which only the day
-// is required. A space matches any white space or none. A month is a number only where the year
+// A built-in form is a weekday, a day, a clock and an offset from these lists, of which only the
+// day is required. A space matches any white space or none. A month is a number only where the year
 // comes first, because 01/02/2023 has two readings.
 const WEEKDAYS: [&str; 2] = ["%A", "%a"];
 const DAYS: [&str; 18] = [

@@ -72,7 +72,8 @@ pub fn expression(field: &Field, row: usize, sources: &Sources, is_released: boo
         // `$setDifference` drops repeated entries, and keeps the order of the rest.
         rawbson!({"$setDifference": [{"$concatArrays": lists}, []]})
     } else if is_released {
-        // The field is null if it was pinned. The greatest `[stamp, value]` is then the newest value.
+        // The field is null if it was pinned. The greatest `[stamp, value]` is then the newest
+        // value.
         let pair = |own: &Field| {
             Some(rawbson!([
                 own.stamp.as_ref()?.reference(),
@@ -93,7 +94,8 @@ pub fn expression(field: &Field, row: usize, sources: &Sources, is_released: boo
     }
 }
 
-/// Whether a stamped value from these sources can unpin the field, as `[]` from a preferred one does.
+/// Whether a stamped value from these sources can unpin the field, as `[]` from a preferred one
+/// does.
 ///
 /// The field must then get the newest value of all sources, which only the subdocuments still hold.
 /// The rule alone would compare the new value only with the pinned one.

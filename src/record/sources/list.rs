@@ -190,7 +190,8 @@ impl Source {
     }
 
     /// The subdocument that a record of this source will merge into. For `other` and a company with
-    /// no `by_source` yet, it is the company itself, because the write first copies that to `other`.
+    /// no `by_source` yet, it is the company itself, because the write first copies that to
+    /// `other`.
     pub fn target<'a>(&self, company: &'a RawDocument) -> Result<&'a RawDocument, Conflict> {
         static EMPTY: LazyLock<RawDocumentBuf> = LazyLock::new(RawDocumentBuf::new);
         match self.said(company) {

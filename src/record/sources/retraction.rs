@@ -63,8 +63,8 @@ impl Retraction<'_> {
         (*after != *before).then_some(after)
     }
 
-    /// Sets one field of `after` to what the other sources give. `said` is the source's subdocument,
-    /// and `rest` is `before` without the source's values in `by_source`.
+    /// Sets one field of `after` to what the other sources give. `said` is the source's
+    /// subdocument, and `rest` is `before` without the source's values in `by_source`.
     fn take_back(
         &self,
         row: usize,
@@ -119,7 +119,8 @@ impl Retraction<'_> {
         if !after.get_document(BY_SOURCE).is_ok_and(is_empty) {
             return false;
         }
-        // Values that remain are edits by hand, or came from a replica that ran without the setting.
+        // Values that remain are edits by hand, or came from a replica that ran without the
+        // setting.
         let has_value = |field: &Field| field.is_remembered() && !field.is_gap(field.value(after));
         let mut labels = document::get(after, SOURCE).into_iter().flat_map(entries);
         let is_listed =
