@@ -94,8 +94,8 @@ impl Diff {
         Ok(self.changes)
     }
 
-    /// A reply is cut off at 16 MB, so the keys that it lacks are read again. They count as new only
-    /// once a read finds none of them.
+    /// A reply is cut off at 16 MB, so the keys that it lacks are read again. They count as new
+    /// only once a read finds none of them.
     async fn flush(&mut self) -> anyhow::Result<()> {
         let mut left = std::mem::take(&mut self.batch);
         self.weight = 0;
@@ -130,7 +130,7 @@ impl Diff {
         let keys = records.iter().map(|record| &record.key);
         let filter = match store.rules.key.len() {
             1 => store.keys_filter(keys),
-            // `keys_filter` also matches other combinations of the parts, which could fill the reply.
+            // `keys_filter` also matches other mixes of the parts, which could fill the reply.
             _ => doc! {"$or": keys.map(|key| store.key_filter(key)).collect_vec()},
         };
         let names = store.rules.top_level_names();

@@ -46,7 +46,7 @@ pub struct Faults {
 
 /// Reads files into messages, and decodes each as a worker would before passing it on.
 ///
-/// A bad row is reported and skipped. The reader does not promise that MongoDB will accept a record.
+/// A bad row is reported and skipped. MongoDB may still refuse a record that passes here.
 pub struct Reader {
     choices: Choices,
     /// Where the fields are in the files.

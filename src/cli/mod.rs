@@ -125,7 +125,7 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
         .map(PathBuf::from);
     let mut settings = Settings::load(file.as_deref()).map_err(Usage)?;
     settings.log.install().map_err(Usage)?;
-    // These commands must keep working while the corrections file is broken.
+    // These commands need no corrections, so a broken file of them must not stop them.
     if !matches!(
         cli.command,
         Command::Health(_) | Command::Lock(_) | Command::Status(_) | Command::Dead(_)

@@ -82,9 +82,8 @@ impl Args {
     fn choices(&self, settings: &Settings) -> anyhow::Result<Choices> {
         let base = match &self.input {
             Some(name) => {
-                &inputs::named(&settings.inputs, name)
-                    .context("--input")?
-                    .mapping
+                let input = inputs::named(&settings.inputs, name).context("--input")?;
+                &input.mapping
             }
             None => &settings.mapping,
         };

@@ -1,4 +1,4 @@
-//! What `dedupe` and `retract` share: their lock, their progress bar and the report of what a run wrote.
+//! What `dedupe` and `retract` share: their lock, their progress bar and the report of a run.
 
 use indicatif::ProgressBar;
 use itertools::Itertools;

@@ -50,8 +50,8 @@ pub async fn run(field: &str, format: Format, settings: &Settings) -> anyhow::Re
     Ok(ExitCode::SUCCESS)
 }
 
-/// The name as a CSV cell. A spreadsheet would run a name that looks like a formula, and rewrite one
-/// that looks like a number. A leading zero-width space prevents both, and is trimmed when the
+/// The name as a CSV cell. A spreadsheet would run a name that looks like a formula, and rewrite
+/// one that looks like a number. A leading zero-width space prevents both, and is trimmed when the
 /// corrections are read.
 fn cell(name: &str) -> String {
     let start = text::fold_width(name);

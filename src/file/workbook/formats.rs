@@ -24,7 +24,7 @@ const MAX_SHARED_TEXT_MIB: u64 = 128;
 /// calamine loads an .xls sheet as a full rectangle, so blank cells take memory too.
 const MAX_XLS_CELLS: usize = 4_000_000;
 
-// The arguments of the child process. A doc comment here would become its help text.
+// The arguments of the child process.
 #[derive(clap::Args)]
 pub struct Request {
     max_row_bytes: usize,
