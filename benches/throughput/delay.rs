@@ -1,4 +1,4 @@
-//! The time from publishing a message until a majority read finds its document.
+//! How long a message takes: from publishing until its document can be read, and in the worker.
 
 use std::time::{Duration, Instant};
 
@@ -7,9 +7,10 @@ use mongodb::bson::doc;
 use mongodb::options::ReadConcern;
 use tokio::time::sleep;
 
+use crate::pacer::Pacer;
 use crate::record::{Record, company};
 use crate::report::{header, median, quantile};
-use crate::rig::{QUEUE, Rig, open_channel, publish};
+use crate::rig::{QUEUE, Rig, machine_ticks, open_channel, publish};
 use crate::worker::{Setup, Worker};
 use crate::workload::Workload;
 
@@ -22,8 +23,10 @@ const FIRST_PROBE: usize = 1 << 40;
 /// In milliseconds.
 struct Delays {
     samples: Vec<f64>,
-    /// The mean time from delivery to ack, which is the part that the worker has a say in.
+    /// The mean time from delivery to ack, by the worker's own metric.
     in_worker: Option<f64>,
+    /// The share of all cores that was in use meanwhile.
+    busy: f64,
 }
 
 pub async fn report(rig: &Rig, rounds: u8, top_rate: f64) -> Result<()> {
@@ -34,39 +37,61 @@ pub async fn report(rig: &Rig, rounds: u8, top_rate: f64) -> Result<()> {
             lone(rig).await?,
             under_load(rig, low).await?,
             under_load(rig, high).await?,
+            paced(rig, low).await?,
+            paced(rig, high).await?,
         ]);
     }
     let names = [
         "a client that publishes, gets, reads and inserts".into(),
         "a lone message, idle worker".into(),
-        format!("among {low:.0} messages/s"),
-        format!("among {high:.0} messages/s"),
+        format!("among {low:.0} published a second"),
+        format!("among {high:.0} published a second"),
+        format!("among {low:.0} paced a second"),
+        format!("among {high:.0} paced a second"),
     ];
     header(&[
-        "publish to readable, ms",
+        "delay in ms",
         "median",
         "99th percentile",
-        "median ÷ first row",
-        "mean from delivery to ack",
+        "mean in the worker",
+        "cores busy",
     ]);
     for (place, name) in names.iter().enumerate() {
         let at = |delays: &Delays, share| quantile(delays.samples.clone(), share);
         let [middle, tail] = [0.5, 0.99].map(|share| median(&results, |r| at(&r[place], share)));
-        let ratio = median(&results, |r| at(&r[place], 0.5) / at(&r[0], 0.5));
         let ours = median(&results, |r| r[place].in_worker.unwrap_or_default());
         let ours = results[0][place]
             .in_worker
             .map_or(String::new(), |_| format!("{ours:.1}"));
-        println!("| {name} | {middle:.1} | {tail:.1} | {ratio:.2} | {ours} |");
+        let busy = 100.0 * median(&results, |r| r[place].busy);
+        println!("| {name} | {middle:.1} | {tail:.1} | {ours} | {busy:.0}% |");
     }
     Ok(())
 }
 
-async fn finish(mut worker: Worker, samples: Vec<f64>) -> Result<Delays> {
+async fn measure(sampling: impl Future<Output = Result<Vec<f64>>>) -> Result<Delays> {
+    let (before, samples, after) = (machine_ticks()?, sampling.await?, machine_ticks()?);
+    Ok(Delays {
+        samples,
+        in_worker: None,
+        busy: (after[0] - before[0]) / (after[1] - before[1]),
+    })
+}
+
+/// Waits for the last acks, and checks that each message has made a document.
+async fn finish(rig: &Rig, mut worker: Worker, messages: usize, delays: Delays) -> Result<Delays> {
+    while worker.metric("messages_acked_total")? < messages {
+        sleep(IDLE).await;
+    }
+    let stored = rig.companies().count_documents(doc! {}).await?;
+    ensure!(stored as usize == messages, "documents are missing");
     let seconds = worker.exact_metric("delivery_to_ack_seconds_sum")?;
-    let in_worker = Some(1000.0 * seconds / worker.exact_metric("delivery_to_ack_seconds_count")?);
+    let in_worker = Some(1000.0 * seconds / messages as f64);
     worker.stop().await?;
-    Ok(Delays { samples, in_worker })
+    Ok(Delays {
+        in_worker,
+        ..delays
+    })
 }
 
 async fn is_readable(rig: &Rig, record: &Record) -> Result<bool> {
@@ -113,10 +138,7 @@ async fn by_hand(rig: &Rig) -> Result<Delays> {
         got.ack(Default::default()).await?;
         Ok(())
     };
-    Ok(Delays {
-        samples: sample(|taken| taken < LONE_MESSAGES, trip).await?,
-        in_worker: None,
-    })
+    measure(sample(|taken| taken < LONE_MESSAGES, trip)).await
 }
 
 async fn through_worker(rig: &Rig, record: &Record, poll: Duration) -> Result<()> {
@@ -143,13 +165,13 @@ async fn lone(rig: &Rig) -> Result<Delays> {
     let worker = idle_worker(rig).await?;
     let trip =
         async |record: &Record| through_worker(rig, record, Duration::from_micros(100)).await;
-    let millis = sample(|taken| taken < LONE_MESSAGES, trip).await?;
-    finish(worker, millis).await
+    let delays = measure(sample(|taken| taken < LONE_MESSAGES, trip)).await?;
+    finish(rig, worker, LONE_MESSAGES, delays).await
 }
 
 async fn under_load(rig: &Rig, rate: f64) -> Result<Delays> {
     let bodies = Workload::all_new((rate * LOAD_SECONDS) as usize).bodies;
-    let (mut worker, messages) = (idle_worker(rig).await?, bodies.len());
+    let (worker, messages) = (idle_worker(rig).await?, bodies.len());
     let channel = open_channel(&rig.amqp_url).await?;
     let load = tokio::spawn(async move {
         let began = tokio::time::Instant::now();
@@ -166,15 +188,29 @@ async fn under_load(rig: &Rig, rate: f64) -> Result<Delays> {
         Ok(())
     });
     let trip = async |record: &Record| through_worker(rig, record, Duration::from_millis(1)).await;
-    let millis = sample(|_| !load.is_finished(), trip).await?;
+    let delays = measure(sample(|_| !load.is_finished(), trip)).await?;
     load.await??;
-    while worker.metric("messages_acked_total")? < messages + millis.len() {
-        sleep(IDLE).await;
-    }
-    let stored = rig.companies().count_documents(doc! {}).await?;
-    ensure!(
-        stored as usize == messages + millis.len(),
-        "documents are missing"
-    );
-    finish(worker, millis).await
+    finish(rig, worker, messages + delays.samples.len(), delays).await
+}
+
+/// From when each message of a full queue is due at the worker until its ack.
+async fn paced(rig: &Rig, rate: f64) -> Result<Delays> {
+    let bodies = Workload::all_new((rate * LOAD_SECONDS) as usize).bodies;
+    rig.fill_collection(&[]).await?;
+    rig.fill_queue(&bodies).await?;
+    let (pacer, address) = Pacer::start(rig.amqp_host.clone(), rate).await?;
+    let setup = Setup {
+        amqp_url: Some(rig.amqp_url.replace(&rig.amqp_host, &address)),
+        ..Setup::default()
+    };
+    let mut worker = Worker::start(rig, &setup, false)?;
+    let all_acked = async {
+        while pacer.acked() < bodies.len() {
+            worker.ensure_running()?;
+            sleep(IDLE).await;
+        }
+        Ok(pacer.millis_to_ack())
+    };
+    let delays = measure(all_acked).await?;
+    finish(rig, worker, bodies.len(), delays).await
 }

@@ -5,6 +5,7 @@
 mod baselines;
 mod chart;
 mod delay;
+mod pacer;
 mod quota;
 mod record;
 mod relay;
@@ -49,6 +50,9 @@ struct Args {
     /// Only compare the rates with those of this other build of the worker
     #[arg(long, value_name = "BINARY")]
     against: Option<PathBuf>,
+    /// Measure this build of the worker, such as an installed one
+    #[arg(long)]
+    binary: Option<PathBuf>,
     #[arg(long, hide = true)]
     bench: bool,
 }
@@ -67,7 +71,8 @@ enum Part {
 #[tokio::main]
 async fn main() -> Result<()> {
     let args = Args::parse();
-    let rig = Rig::connect().await?;
+    let binary = args.binary.as_ref().map(|path| caller().join(path));
+    let rig = Rig::connect(binary.unwrap_or(env!("CARGO_BIN_EXE_company-worker").into())).await?;
     let wanted = |part| args.only.is_empty() || args.only.contains(&part);
     // The first run pays for cold caches, whichever contender it is.
     let top_rate = worker::run(&rig, &Workload::all_new(args.messages), &Setup::default())
@@ -193,17 +198,23 @@ async fn against(rig: &Rig, args: &Args, other: &Path) -> Result<()> {
         "CPU µs of worker and mongod, this",
         "other",
     ]);
+    let ours = Setup::default();
     let other = Setup {
-        binary: caller().join(other),
+        binary: Some(caller().join(other)),
         ..Setup::default()
     };
     for workload in &workloads(args)? {
         let mut rounds = Vec::new();
-        for _ in 0..args.rounds {
-            rounds.push([
-                worker::run(rig, workload, &Setup::default()).await?,
-                worker::run(rig, workload, &other).await?,
-            ]);
+        for round in 0..args.rounds {
+            // They take turns at going first, since that one may meet the last workload's checkpoint.
+            let (mut setups, mut runs) = ([&ours, &other], Vec::new());
+            let turn = usize::from(round % 2);
+            setups.rotate_left(turn);
+            for setup in setups {
+                runs.push(worker::run(rig, workload, setup).await?);
+            }
+            runs.rotate_right(turn);
+            rounds.push(runs);
         }
         let [ours, theirs] = [0, 1].map(|place| median(&rounds, |round| round[place].rate));
         let [our_cpu, their_cpu] = [0, 1].map(|place| {

@@ -1,5 +1,6 @@
 //! The servers: sets them up for a run, measures them, and checks what they hold afterwards.
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -17,7 +18,10 @@ use crate::workload::Workload;
 pub const QUEUE: &str = "companies";
 
 pub struct Rig {
+    /// The build of the worker that is measured.
+    pub binary: PathBuf,
     pub amqp_url: String,
+    pub amqp_host: String,
     pub mongo_url: String,
     pub mongo_host: String,
     pub database: Database,
@@ -52,8 +56,17 @@ pub fn cpu_micros(pid: &str) -> Result<f64> {
         * TICK_MICROS)
 }
 
+/// The machine's time so far on all cores, in ticks: the part that was not idle, and all of it.
+pub fn machine_ticks() -> Result<[f64; 2]> {
+    let stat = std::fs::read_to_string("/proc/stat")?;
+    let columns = stat.split_whitespace().skip(1).take(8).map(str::parse);
+    let columns: Vec<f64> = columns.try_collect()?;
+    let (all, idle) = (columns.iter().sum(), columns[3] + columns[4]);
+    Ok([all - idle, all])
+}
+
 impl Rig {
-    pub async fn connect() -> Result<Self> {
+    pub async fn connect(binary: PathBuf) -> Result<Self> {
         let variable = |name| std::env::var(name).context("run this with scripts/bench");
         let host = format!("127.0.0.1:{}", variable("TEST_MONGO_PORT")?);
         let mongo_url = format!("mongodb://{host}/?directConnection=true&retryWrites=false");
@@ -73,7 +86,8 @@ impl Rig {
                 .get_bool("isWritablePrimary")?;
         }
 
-        let amqp_url = format!("amqp://127.0.0.1:{}/%2f", variable("TEST_AMQP_PORT")?);
+        let amqp_host = format!("127.0.0.1:{}", variable("TEST_AMQP_PORT")?);
+        let amqp_url = format!("amqp://{amqp_host}/%2f");
         let channel = open_channel(&amqp_url).await?;
         channel.confirm_select(Default::default()).await?;
         let dir = variable("TEST_DIR")?;
@@ -81,7 +95,9 @@ impl Rig {
             std::fs::read_to_string(format!("{dir}/{server}/pid")).map(|pid| pid.trim().into())
         };
         Ok(Self {
+            binary,
             amqp_url,
+            amqp_host,
             mongo_url,
             mongo_host: host,
             database: client.database("companies"),

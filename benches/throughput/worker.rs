@@ -18,8 +18,10 @@ use crate::workload::Workload;
 const ACKED: &str = "messages_acked_total";
 
 pub struct Setup {
-    pub binary: PathBuf,
+    /// Another build than the one that is measured.
+    pub binary: Option<PathBuf>,
     pub replicas: usize,
+    pub amqp_url: Option<String>,
     pub mongo_url: Option<String>,
     /// How many numbered fields have a rule.
     pub numbered_fields: usize,
@@ -32,8 +34,9 @@ pub struct Setup {
 impl Default for Setup {
     fn default() -> Self {
         Self {
-            binary: env!("CARGO_BIN_EXE_company-worker").into(),
+            binary: None,
             replicas: 1,
+            amqp_url: None,
             mongo_url: None,
             numbered_fields: 0,
             sources: &[],
@@ -54,7 +57,10 @@ impl Worker {
     pub fn start(rig: &Rig, setup: &Setup, has_details: bool) -> Result<Self> {
         let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
         let settings = [
-            ("AMQP__URL", &*rig.amqp_url),
+            (
+                "AMQP__URL",
+                setup.amqp_url.as_ref().unwrap_or(&rig.amqp_url).as_str(),
+            ),
             (
                 "MONGO__URL",
                 setup.mongo_url.as_ref().unwrap_or(&rig.mongo_url),
@@ -86,9 +92,10 @@ impl Worker {
             )
         }));
         let container = format!("company-worker-bench-{}", address.port());
+        let binary = setup.binary.as_ref().unwrap_or(&rig.binary);
         let mut command = match setup.image {
-            Some(image) => quota::command(image, &container, &setup.binary, &variables).into(),
-            None => Command::new(&setup.binary),
+            Some(image) => quota::command(image, &container, binary, &variables).into(),
+            None => Command::new(binary),
         };
         let child = command
             .arg("run")
@@ -113,13 +120,18 @@ impl Worker {
         Ok(())
     }
 
+    pub fn ensure_running(&mut self) -> Result<()> {
+        ensure!(self.child.try_wait()?.is_none(), "the worker ended");
+        Ok(())
+    }
+
     /// Zero until the worker listens.
     pub fn metric(&mut self, name: &str) -> Result<usize> {
         Ok(self.exact_metric(name)? as usize)
     }
 
     pub fn exact_metric(&mut self, name: &str) -> Result<f64> {
-        ensure!(self.child.try_wait()?.is_none(), "the worker ended");
+        self.ensure_running()?;
         let Ok(mut response) = ureq::get(&self.metrics_url)
             .config()
             .proxy(None)
