@@ -4,6 +4,8 @@ use super::{Class, Failure};
 use crate::mongo::{DUPLICATE_KEY, Error, ItemError, OBJECT_TOO_LARGE};
 use crate::record::rule::CONFLICT_MARK;
 
+const BAD_VALUE: i32 = 2;
+const TYPE_MISMATCH: i32 = 14;
 const MAX_TIME_EXPIRED: i32 = 50;
 const CONVERSION_FAILURE: i32 = 241;
 
@@ -58,8 +60,9 @@ fn class_of(code: i32) -> Class {
     match code {
         _ if is_outage(code) || is_overload(code) => Class::Server,
         _ if TOO_LARGE.contains(&code) => Class::Permanent,
-        // BadValue, TypeMismatch, DollarPrefixedFieldName, InvalidDBRef
-        2 | 14 | 52 | 55
+        BAD_VALUE | TYPE_MISMATCH
+        // DollarPrefixedFieldName, InvalidDBRef
+        | 52 | 55
         // DocumentValidationFailure, CannotIndexParallelArrays, and a rule's own refusal
         | 121 | 171 | CONVERSION_FAILURE
         // A value that a geospatial index cannot take, before and from 9.0, or a hashed index
@@ -71,6 +74,15 @@ fn class_of(code: i32) -> Class {
 impl Failure {
     pub fn is_too_large(&self) -> bool {
         TOO_LARGE.contains(&self.code)
+    }
+
+    /// `mongos` reports a shard's error for a whole command as one for each statement. So through
+    /// it, a code that a command can get too does not show that a record is at fault.
+    pub(super) fn note_mongos(&mut self, is_alone: bool) {
+        self.may_be_shared = !is_alone;
+        if self.class == Class::Permanent && [BAD_VALUE, TYPE_MISMATCH].contains(&self.code) {
+            self.class = Class::Unknown;
+        }
     }
 
     /// Whether a rule refused to merge into what the document holds.

@@ -50,7 +50,7 @@ pub struct Failure {
     /// Zero if the error is not the server's.
     pub code: i32,
     pub detail: String,
-    /// `mongos` reports a shard's error for a whole command as one for each of its statements.
+    /// Another change of the batch may have caused it.
     pub may_be_shared: bool,
 }
 

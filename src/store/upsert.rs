@@ -37,12 +37,9 @@ impl BatchWrite<'_> {
         for of_key in self.by_key(&again) {
             let is_first_refusal =
                 |place: &usize| self.refusal(*place).is_some() && !refused_once.contains(place);
-            self.defer(
-                &of_key[of_key
-                    .iter()
-                    .position(is_first_refusal)
-                    .unwrap_or(of_key.len())..],
-            );
+            if let Some(first) = of_key.iter().position(is_first_refusal) {
+                self.defer(&of_key[first..]);
+            }
         }
         for of_key in too_large {
             // Alone, because the same code also means that a command or its reply is too large.
@@ -184,7 +181,9 @@ impl BatchWrite<'_> {
         for error in written.errors {
             let place = places[error.index];
             let mut failure = classify::statement_failure(error, &self.store.rules.key, is_alone);
-            failure.may_be_shared = self.info.topology == Topology::Sharded && !is_alone;
+            if self.info.topology == Topology::Sharded {
+                failure.note_mongos(is_alone);
+            }
             if failure.is_conflict() && is_stale(place) {
                 failure.class = Class::Unknown;
             }

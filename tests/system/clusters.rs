@@ -151,9 +151,24 @@ async fn on_two_shards_the_race_holds_each_update_goes_to_one_and_its_faults_rej
     worker.acks(160).await;
     assert_eq!(scene.rejects().await, []);
 
+    // A record can cause these codes too, and mongos reports them for each statement.
+    for (code, end) in [(2, 180), (14, 200)] {
+        let fault = doc! {
+            "failCommands": ["insert", "update"], "errorCode": code, "failInternalCommands": true,
+            "namespace": format!("{}.companies", scene.name),
+        };
+        shards[0].fail("failCommand", Some(fault)).await;
+        let retries = worker.metric("retries_total").await;
+        scene.publish(good(end - 20..end)).await;
+        worker.reaches("retries_total", retries + 3).await;
+        shards[0].fail("failCommand", None).await;
+        worker.acks(end).await;
+        assert_eq!(scene.rejects().await, []);
+    }
+
     let odd = json!({"name": "x", "language": "zh"});
-    scene.publish([odd].into_iter().chain(good(160..200))).await;
-    worker.acks(201).await;
+    scene.publish([odd].into_iter().chain(good(200..240))).await;
+    worker.acks(241).await;
     assert_eq!(scene.rejects().await.len(), 1);
 }
 
