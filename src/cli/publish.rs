@@ -29,16 +29,7 @@ pub struct Args {
     /// Read the files with this input's root, fields and source
     #[arg(long, value_name = "NAME")]
     input: Option<String>,
-    /// The column or path that holds the full name
-    #[arg(long, value_name = "PATH")]
-    name_field: Option<String>,
-    /// The column or path that holds the short names
-    #[arg(long, value_name = "PATH")]
-    abbs_field: Option<String>,
-    /// The column or path that holds the sources
-    #[arg(long, value_name = "PATH")]
-    source_field: Option<String>,
-    /// The column or path that holds any field; may be repeated
+    /// The column or path that holds a field, as in name=company; may be repeated
     #[arg(long, value_name = "FIELD=PATH", value_parser = field_and_path)]
     field: Vec<(String, String)>,
     /// Where the records are in a JSON file, such as data.list; * is every value
@@ -68,6 +59,15 @@ pub struct Args {
     /// Say what the records would change in the stored companies, and publish nothing
     #[arg(long)]
     diff: bool,
+    /// An older spelling of --field name=PATH
+    #[arg(long, value_name = "PATH")]
+    name_field: Option<String>,
+    /// An older spelling of --field abbs=PATH
+    #[arg(long, value_name = "PATH")]
+    abbs_field: Option<String>,
+    /// An older spelling of --field source=PATH
+    #[arg(long, value_name = "PATH")]
+    source_field: Option<String>,
     #[command(flatten)]
     format: Format,
 }

@@ -136,7 +136,7 @@ fn locate<'a>(
         if column.is_required {
             // These flags do not apply to a corrections file, the only kind with no name column.
             let remedy = match options.columns.iter().any(|c| c.role == Role::Name) {
-                true => "; choose with --name-field, --abbs-field, --source-field or --field",
+                true => "; choose one with --field FIELD=COLUMN",
                 false => "",
             };
             bail!("{missing}; the columns are {}{remedy}", header.listing());
@@ -145,7 +145,7 @@ fn locate<'a>(
             (options.remark)(format!("{missing}, and {part:?} is not read; see --field"));
         } else if column.role == Role::ShortNames {
             (options.remark)(format!(
-                "{missing}, so no short names are read; see --abbs-field"
+                "{missing}, so no short names are read; choose one with --field abbs=COLUMN"
             ));
         }
     }
