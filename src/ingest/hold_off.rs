@@ -69,7 +69,7 @@ impl HoldOff {
         {
             let fingerprint = held.message.fingerprint().await.ok();
             match &mut held.wait {
-                // This needs no other way out, since a server that works gives each record a verdict.
+                // There is no timeout, because a server that works gives each record a verdict.
                 Wait::Write(verdict) => {
                     // With no verdict, some of its records were still waiting for memory.
                     if verdict.is_terminated() || verdict.await.is_err() {
@@ -101,7 +101,8 @@ async fn leaves_queue<F: Future<Output = Result<QueueState, amqp::Error>>>(
     loop {
         sleep(POLL_INTERVAL).await;
         let queue = inspect().await?;
-        // Another consumer that held the message would have timed out too.
+        // Another consumer may hold the message. It would lose it within `timeout` too, which
+        // changes the number of consumers and starts the wait again.
         let seems_gone = (queue.consumers > 0 || queue.ready == 0).then_some(queue.consumers);
         if seems_gone != last {
             (last, since) = (seems_gone, Instant::now());

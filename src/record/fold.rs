@@ -10,7 +10,8 @@ use super::{Record, Rules, Update};
 
 /// Folds as many of the first records as it can into one with their effect, and counts them.
 ///
-/// With `may_refuse` the database checks values, so none may hide another from it.
+/// With `may_refuse` the database validates values, so the fold ends before a value that would
+/// replace an earlier one: if that one is invalid, its record must still be refused.
 /// Records that speak for different sources are not folded, since each source keeps its own values.
 pub fn fold(records: &[&Record], rules: &Rules, may_refuse: bool) -> (Record, usize) {
     let mut runs = records.chunk_by(|a, b| a.speakers == b.speakers);
@@ -20,8 +21,10 @@ pub fn fold(records: &[&Record], rules: &Rules, may_refuse: bool) -> (Record, us
         speakers: records.first().map(|r| r.speakers).unwrap_or_default(),
         ..Record::default()
     };
-    // Fields whose updates make no single one, until a later value overwrites them all.
-    let mut is_open = vec![false; rules.table.len()];
+    // An unstamped value and then a stamped one cannot be said as one update, because the result
+    // depends on the stored stamp. The fold cannot end while a field is in such a state, which
+    // lasts until another unstamped value overwrites both.
+    let mut is_ambiguous = vec![false; rules.table.len()];
     let mut count = 0;
     for (record, number) in records.iter().zip(1..) {
         for later in &record.updates {
@@ -30,9 +33,9 @@ pub fn fold(records: &[&Record], rules: &Rules, may_refuse: bool) -> (Record, us
             if may_refuse && hides {
                 return fold(&records[..count], rules, may_refuse);
             }
-            let is_open = &mut is_open[later.row];
-            *is_open = !field.rule.overwrites(later)
-                && (*is_open || number > 1 && !field.rule.folds(earlier));
+            let is_ambiguous = &mut is_ambiguous[later.row];
+            *is_ambiguous = !field.rule.overwrites(later)
+                && (*is_ambiguous || number > 1 && !field.rule.folds(earlier));
             let Some(earlier) = earlier else {
                 folded.put(later.clone());
                 continue;
@@ -51,7 +54,7 @@ pub fn fold(records: &[&Record], rules: &Rules, may_refuse: bool) -> (Record, us
                 }),
             }
         }
-        if !is_open.contains(&true) {
+        if !is_ambiguous.contains(&true) {
             count = number;
         }
     }
@@ -63,8 +66,8 @@ pub fn fold(records: &[&Record], rules: &Rules, may_refuse: bool) -> (Record, us
 
 /// How many of the first records can be sent in one command, as a statement each.
 ///
-/// The run ends before a stamped value that is older than one which overwrote the same field
-/// without moving its stamp.
+/// A value can overwrite a field and leave its stamp as it was, as an unstamped one does. The run
+/// ends before an older stamped value for that field, which would lose if the run were sent again.
 pub fn repeatable_prefix(records: &[&Record], rules: &Rules) -> usize {
     let mut overwrites_until = vec![DateTime::MIN; rules.table.len()];
     let is_repeatable = |record: &&&Record| {

@@ -32,7 +32,7 @@ pub fn new_document(record: &Record, rules: &Rules) -> RawDocumentBuf {
             .own_stamp()
             .zip(update.and_then(|update| update.stamp_to_store));
         stamps.extend(stamp.map(|(path, time)| (&*path.names, time.into())));
-        // Each stamp follows its value, except that `source` stands next to `abbs`.
+        // The stored order is `abbs`, `source`, the stamp of `abbs`, then each field and its stamp.
         if row >= Rules::SOURCE_ROW {
             fields.append(&mut stamps);
         }
@@ -98,7 +98,7 @@ pub struct Remainder<'a> {
     record: &'a Record,
     stored: &'a RawDocument,
     updates: Vec<Update>,
-    /// A stored value does not have the shape that its rule gives it.
+    /// A stored value is one that its rule cannot merge into, such as text in place of `source`.
     has_conflict: bool,
     /// Something other than a date stands in the place of a stamp.
     has_odd_stamp: bool,
@@ -108,8 +108,8 @@ pub struct Remainder<'a> {
 #[derive(PartialEq, Eq, Hash)]
 pub struct Shape {
     is_stamped: bool,
-    /// The updated rows that a document cannot sit out: setting a subfield creates its parent, and a
-    /// derived field is worked out anew.
+    /// The updated subfields and derived fields. Other fields can be optional within a statement,
+    /// but setting a subfield creates its parent, and a derived field is always computed again.
     rows: Vec<usize>,
     speakers: Speakers,
     is_new_to_sources: bool,
@@ -173,13 +173,13 @@ impl<'a> Remainder<'a> {
         {
             return None;
         }
-        let cannot_sit_out = |&row: &usize| {
+        let must_be_in_all = |&row: &usize| {
             let field = &rules.table[row];
             field.path.names.len() > 1 || field.is_derived()
         };
         Some(Shape {
             is_stamped: time.is_some(),
-            rows: self.rows().filter(cannot_sit_out).collect(),
+            rows: self.rows().filter(must_be_in_all).collect(),
             speakers: self.record.speakers,
             is_new_to_sources: rules.sources.is_new_to(self.stored),
         })

@@ -46,7 +46,7 @@ impl<'a> Values<'a> {
             }
             RawBson::from(values)
         };
-        // For a stranger the index is -1, which stands for the last entry.
+        // An unexpected document gets the index -1, and so this last entry, which makes it fail.
         let all: RawArrayBuf = documents
             .iter()
             .map(values_of)

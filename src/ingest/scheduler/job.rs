@@ -61,6 +61,7 @@ impl Submission {
         records: Vec<Record>,
         mut memory: Option<OwnedSemaphorePermit>,
     ) -> Vec<Job> {
+        debug_assert!(self.submitted + records.len() <= self.count);
         let job = |record: Record| {
             let share =
                 |all: &mut OwnedSemaphorePermit| all.split(record.weight().min(all.num_permits()));

@@ -43,7 +43,8 @@ enum State {
     /// The records fold as far as the rules allow.
     #[default]
     Clear,
-    /// Another change's failure kept them from being tried. Fewer of them are less likely to meet one.
+    /// Another change's failure kept the records from being tried. The next write takes at most so
+    /// many of them, because a shorter run is less likely to be cut off again.
     Shortened {
         records: usize,
     },
@@ -62,11 +63,12 @@ pub struct Trial {
     pub since: Instant,
     /// Rounds running in which they failed and the control succeeded.
     pub rounds: u32,
-    /// The refusals in a row before it.
+    /// How many records of the key were refused in a row before the trial.
     streak: usize,
 }
 
-/// If the key's first `records` are stored after all, `code` was the server's fault.
+/// An unknown error whose cause is still open. If the key's first `records` are stored after all,
+/// `code` was the server's fault.
 #[derive(Clone, Copy)]
 struct Doubt {
     code: i32,
@@ -151,7 +153,7 @@ impl Retry {
     }
 }
 
-/// It reads no clock and changes nothing.
+/// What follows from one write of one key. It reads no clock and changes nothing.
 pub fn decide(
     retry: Retry,
     attempt: &Attempt,
@@ -163,7 +165,8 @@ pub fn decide(
         Class::Unknown => settings.permanent_codes.contains(&failure.code),
         Class::Server | Class::Batch => false,
     };
-    // Records that follow an open failure stay even if they were written, since they must follow it.
+    // The fates end at the first failure that refuses nothing. Later records are sent again even if
+    // they were written, so that they are applied after that one.
     let fates = attempt.outcomes.iter().map_while(|outcome| match outcome {
         Outcome::Failed(failure) => {
             (is_permanent(failure) && !attempt.is_folded).then(|| Fate::Refused(failure.clone()))
@@ -171,6 +174,7 @@ pub fn decide(
         Outcome::Deferred => Some(Fate::Held),
         _ => Some(Fate::Stored),
     });
+    debug_assert!(attempt.outcomes.len() <= attempt.batch_records);
     let mut decision = after_progress(retry, fates.collect());
     let open = &attempt.outcomes[decision.fates.len()..];
     let Some(failure) = open.first().and_then(Outcome::failure) else {

@@ -83,7 +83,7 @@ impl Queues {
             match self.keys.entry(job.record.key.clone()) {
                 Entry::Occupied(queue) => {
                     let jobs = &mut queue.into_mut().jobs;
-                    // A redelivery must not sit out the wait of the copy that it replaces.
+                    // The key's backoff was for a lost channel's job, and must not delay this one.
                     if jobs.front().is_some_and(Job::is_abandoned) {
                         let waiting = std::mem::take(&mut self.waiting);
                         self.ready.extend(waiting.into_values().flatten());
@@ -113,7 +113,7 @@ impl Queues {
         }
     }
 
-    /// As much as a write to a nearby database takes.
+    /// Whether the ready keys would fill a batch of the size for a nearby database.
     pub fn has_full_batch(&self) -> bool {
         self.ready.len() >= self.settings.batch_size(false)
     }
@@ -189,6 +189,7 @@ impl Queues {
         for mut run in write.runs {
             let changes = if run.is_folded { 1 } else { run.jobs.len() };
             let theirs = outcomes.split_off(..changes).unwrap_or_default();
+            debug_assert_eq!(theirs.len(), changes, "each change has an outcome");
             let Some(mut queue) = self.keys.remove(&run.key) else {
                 continue;
             };

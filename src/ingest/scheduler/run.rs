@@ -6,8 +6,8 @@ use super::job::Job;
 use crate::record::{Field, Key, Record, Rules, fold, repeatable_prefix};
 use crate::store::Change;
 
-/// These two cap the work that one write does on one document, each rewrite of which costs the
-/// server its whole size.
+/// These two cap the work that one write does on one document. Each statement costs the server
+/// time in proportion to the whole document.
 const MAX_WEIGHT: usize = 384 << 10;
 const MAX_STATEMENTS: usize = 128;
 /// A statement of its own costs the server several times a share of a multi-update. So a key with
@@ -17,7 +17,7 @@ const SHORT_QUEUE: usize = 16;
 pub struct Run {
     pub key: Key,
     pub jobs: VecDeque<Job>,
-    /// Several jobs share one change, or else each has its own.
+    /// Whether the jobs share one change. Otherwise each has its own.
     pub is_folded: bool,
 }
 
@@ -41,8 +41,8 @@ pub enum Statements {
 }
 
 impl Run {
-    /// Takes up to `room` jobs from the front of `queue`, and adds their changes to `changes`. With
-    /// `may_refuse` the database checks values, so none is folded away.
+    /// Takes up to `room` jobs from the front of `queue`, and adds their changes to `changes`. See
+    /// `fold` for `may_refuse`.
     pub fn take(
         key: Key,
         queue: &mut VecDeque<Job>,

@@ -80,8 +80,8 @@ fn operator(new: &Update) -> Option<(&'static CStr, RawBson)> {
         .then(|| (cstr!("$addToSet"), rawbson!({"$each": new.value.clone()})))
 }
 
-/// What a read has shown need not be sent. Only `retract` takes entries out, and `Remainder` sees to it
-/// that those are no other source's.
+/// The entries that a read has shown need not be sent, because a union only grows. The exception is
+/// `retract`, so with `record.sources` this is asked of the record's own subdocuments too.
 fn remainder(_: &Field, stored: RawBsonRef, new: &Update) -> Option<Update> {
     let unseen: RawArrayBuf = unseen(stored, new).collect();
     (!unseen.is_empty()).then(|| Update {
