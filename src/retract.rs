@@ -44,7 +44,7 @@ pub struct FieldSummary {
 
 /// Goes once through the companies that match `filter`. Without a `backup`, it writes nothing.
 ///
-/// `summary` is kept up to date, so that it also tells how far a run got that failed.
+/// `summary` counts each batch when it ends, so a run that fails may have changed one batch more.
 pub async fn retract(
     store: &Store,
     retraction: &Retraction<'_>,
@@ -141,13 +141,13 @@ async fn apply_batch(
         }
         Ok(steps)
     };
-    let given_up = rewrite::batch(store, ids.to_vec(), backup, plan).await;
+    let given_up = rewrite::batch(store, ids.to_vec(), backup, plan).await?;
     for (id, company) in &first_reads {
-        if !given_up.as_ref().is_ok_and(|ids| ids.contains(id)) {
+        if !given_up.contains(id) {
             summary.add(company, retraction);
         }
     }
-    summary.given_up += given_up?.len() as u64;
+    summary.given_up += given_up.len() as u64;
     Ok(())
 }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::dedupe::{COPY, REMOVE, REPLACE, all, backups, restore};
 use crate::merge_rules::{at, configured};
 use crate::sources::{SETTINGS, comparable, one_by_one};
-use crate::support::{Scene, assert_mentions};
+use crate::support::{Mongod, Scene, assert_mentions};
 
 const JOBS: &str = "jobs.example";
 const REGISTRY: &str = "registry.example";
@@ -246,6 +246,21 @@ async fn a_company_that_is_given_up_is_not_counted_as_taken_back() {
         summary["fields"]["city"],
         json!({"replaced": 1, "removed": 0, "samples": [sample]})
     );
+}
+
+#[tokio::test]
+async fn a_run_that_cannot_back_up_reports_nothing_as_taken_back() {
+    let mongod = Mongod::standalone(&[]).await;
+    let scene = configured(Scene::on_mongo(mongod.url()).await, SETTINGS);
+    one_by_one(&scene, [said("a", JOBS, 1, "bad")]).await;
+    let before = all(&scene, "companies").await;
+
+    let denied = doc! {"failCommands": ["insert"], "errorCode": 13};
+    mongod.fail("failCommand", Some(denied)).await;
+    let output = scene.run(&["retract", JOBS, "--apply", "--json"]).await;
+    let summary = &output.exits(1).rows()[0];
+    assert_eq!([&summary["companies"], &summary["changed"]], [0, 0]);
+    assert_eq!(all(&scene, "companies").await, before);
 }
 
 #[tokio::test]
