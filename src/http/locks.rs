@@ -24,11 +24,11 @@ type Answer = Result<Json<Value>, ApiError>;
 
 struct Service {
     locks: Locks,
-    /// Places for `/lock` with `wait_ms`.
+    /// Limits concurrent calls of `/lock` with `wait_ms`.
     waiters: Arc<Semaphore>,
-    /// Places for `/lock` without it, and for `/locks`.
+    /// The same for `/lock` without it, and for `/locks`.
     tries: Arc<Semaphore>,
-    /// Places for `/renew` and `/unlock`.
+    /// The same for `/renew` and `/unlock`.
     holders: Arc<Semaphore>,
     stop: CancellationToken,
 }

@@ -76,8 +76,8 @@ impl Failure {
         TOO_LARGE.contains(&self.code)
     }
 
-    /// `mongos` reports a shard's error for a whole command as one for each statement. So through
-    /// it, a code that a command can get too does not show that a record is at fault.
+    /// `mongos` reports a shard's error for a whole command as one for each statement. BadValue and
+    /// TypeMismatch can be about a whole command, so there they do not show that a record is at fault.
     pub(super) fn note_mongos(&mut self, is_alone: bool) {
         self.may_be_shared = !is_alone;
         if self.class == Class::Permanent && [BAD_VALUE, TYPE_MISMATCH].contains(&self.code) {

@@ -50,7 +50,7 @@ pub struct Failure {
     /// Zero if the error is not the server's.
     pub code: i32,
     pub detail: String,
-    /// Another change of the batch may have caused it.
+    /// It came through `mongos`, so another change of the batch may have caused it.
     pub may_be_shared: bool,
 }
 

@@ -81,7 +81,7 @@ fn operator(new: &Update) -> Option<(&'static CStr, RawBson)> {
 }
 
 /// The entries that a read has shown need not be sent, because a union only grows. The exception is
-/// `retract`, so with `record.sources` this is asked of the record's own subdocuments too.
+/// `retract`, so with `record.sources` `Remainder` also checks the record's own subdocuments.
 fn remainder(_: &Field, stored: RawBsonRef, new: &Update) -> Option<Update> {
     let unseen: RawArrayBuf = unseen(stored, new).collect();
     (!unseen.is_empty()).then(|| Update {

@@ -72,8 +72,8 @@ pub fn expression(field: &Field, row: usize, sources: &Sources, is_released: boo
         // `$setDifference` drops repeated entries, and keeps the order of the rest.
         rawbson!({"$setDifference": [{"$concatArrays": lists}, []]})
     } else if is_released {
-        // The field is null if it was pinned. The greatest `[stamp, value]` is then the newest
-        // value.
+        // `release` has set the field to null if it was pinned before this write. It then takes the
+        // newest value, which is the greatest `[stamp, value]`.
         let pair = |own: &Field| {
             Some(rawbson!([
                 own.stamp.as_ref()?.reference(),
