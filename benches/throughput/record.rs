@@ -1,6 +1,6 @@
 //! The benchmark's records, and the documents that they stand for.
 
-use mongodb::bson::{DateTime, Document, doc};
+use mongodb::bson::{Bson, DateTime, Document, doc, serialize_to_bson};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -91,19 +91,15 @@ impl Record {
             self.stamp()
                 .map(|time| ("abbs_observed_at".to_owned(), time.into())),
         );
-        if self.details.contains_key("f0") {
-            for (name, value) in &self.details {
-                document.extend(
-                    doc! {name: value.as_str(), format!("{name}_observed_at"): self.stamp()},
-                );
-            }
-        } else if !self.details.is_empty() {
-            document
-                .extend(mongodb::bson::serialize_to_document(&self.details).unwrap_or_default());
-            document.extend(doc! {
-                "address_observed_at": self.stamp(),
-                "contact": {"email": self.details["contact"]["email"].as_str(), "email_observed_at": self.stamp()},
-                "first_seen": DateTime::from_millis(1_577_836_800_000),
+        for (name, value) in &self.details {
+            let (value, stamp) = (serialize_to_bson(value).unwrap_or_default(), self.stamp());
+            document.extend(match (name.as_str(), value) {
+                ("contact", Bson::Document(contact)) => {
+                    doc! {name: {"email": contact.get("email"), "email_observed_at": stamp}}
+                }
+                ("first_seen", _) => doc! {name: DateTime::from_millis(1_577_836_800_000)},
+                ("phones" | "tags" | "credit_code" | "staff", value) => doc! {name: value},
+                (_, value) => doc! {name: value, format!("{name}_observed_at"): stamp},
             });
         }
         if self.is_remembered {
