@@ -3,6 +3,10 @@
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 
+# A user's usual limit of 1,024 open files is too low for the tests' MongoDB, which then aborts, and
+# for the soak, whose silenced links keep their sockets.
+ulimit -Sn 64000 2>/dev/null || ulimit -Sn hard
+
 fail() {
   echo "$*" >&2
   exit 1
