@@ -6,10 +6,10 @@ use serde_json::json;
 use super::exit::success_if;
 use super::other_rules::ReplicaRules;
 use super::output::{Format, printable};
+use crate::daemon::Input;
 use crate::finding::{Finding, Status};
-use crate::ingest::Input;
 use crate::lock::Locks;
-use crate::record::Rules;
+use crate::merge::Rules;
 use crate::settings::Settings;
 
 pub async fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {

@@ -10,11 +10,12 @@ use super::inputs;
 use super::locking::exclusively;
 use super::output::{self, Format, printable, printable_lines};
 use crate::amqp::{self, DeadLetter, Disposal, Queue};
-use crate::ingest::Input;
-use crate::input::Decoder;
-use crate::record::text::counted;
-use crate::record::{Rejection, text};
+use crate::daemon::Input;
+use crate::decode::Decoder;
+use crate::merge::Rejection;
 use crate::settings::Settings;
+use crate::text;
+use crate::text::counted;
 
 const MAX_SUMMARY_ROWS: usize = 1000;
 const SHOWN_BODY_BYTES: usize = 400;

@@ -7,11 +7,11 @@ use serde_json::json;
 use super::exit::Usage;
 use super::output::{Format, printable};
 use super::{rewriting, suggest};
-use crate::dedupe::{self, Summary, Tally};
-use crate::file::corrections;
-use crate::record::text::counted;
-use crate::rewrite::shown;
 use crate::settings::Settings;
+use crate::text::counted;
+use crate::tools::publish::file::corrections;
+use crate::tools::repair::dedupe::{self, Summary, Tally};
+use crate::tools::repair::shown;
 
 #[derive(clap::Args)]
 pub struct Args {

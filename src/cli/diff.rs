@@ -4,9 +4,9 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::output::{self, Format};
-use crate::backfill::{Cases, Changes};
-use crate::record::Rules;
-use crate::record::text::counted;
+use crate::merge::Rules;
+use crate::text::counted;
+use crate::tools::publish::{Cases, Changes};
 
 pub fn report(changes: &Changes, rules: &Rules, format: Format) -> anyhow::Result<()> {
     if changes.refused.count > 0 {

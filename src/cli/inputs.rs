@@ -3,7 +3,7 @@
 use anyhow::Context;
 use itertools::Itertools;
 
-use crate::ingest::Input;
+use crate::daemon::Input;
 
 pub fn named<'a>(inputs: &'a [Input], name: &str) -> anyhow::Result<&'a Input> {
     let found = inputs.iter().find(|input| input.name == name);

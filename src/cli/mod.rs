@@ -26,8 +26,8 @@ use clap::{Parser, Subcommand};
 
 use self::exit::{Usage, success_if};
 use crate::daemon;
-use crate::file::workbook;
 use crate::settings::Settings;
+use crate::tools::publish::file::workbook;
 
 #[derive(Parser)]
 #[command(version, about, after_help = SETTINGS_HELP)]
@@ -156,7 +156,14 @@ fn execute(cli: Cli) -> anyhow::Result<ExitCode> {
 
 /// Runs the daemon. A fatal error goes to the log, so that it has the log's format.
 async fn run(settings: Settings) -> ExitCode {
-    let outcome = daemon::run(settings).await;
+    let outcome = daemon::run(daemon::Config {
+        inputs: settings.inputs,
+        mongo: settings.mongo,
+        worker: settings.worker,
+        rules: settings.rules,
+        http: settings.http,
+    })
+    .await;
     if let Err(error) = &outcome {
         tracing::error!("{error:#}");
     }

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::output;
 use crate::finding::Finding;
 use crate::lock::Locks;
-use crate::record::Rules;
+use crate::merge::Rules;
 use crate::settings::Settings;
 
 /// The fingerprints of the rules that replicas ran with in the last minute, each with the time

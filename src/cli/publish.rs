@@ -15,11 +15,11 @@ use super::exit::{Usage, success_if};
 use super::output::{self, Format};
 use super::{diff, inputs};
 use crate::amqp::Queue;
-use crate::backfill::{self, Choices, Diff, EncodedRecord, Faults, Reader, Windows};
-use crate::input::{self, Dates, Mapping};
-use crate::record::text::counted;
-use crate::record::{ABBS, NAME, SOURCE};
+use crate::decode::{self, Dates, Mapping};
+use crate::merge::{ABBS, NAME, SOURCE};
 use crate::settings::Settings;
+use crate::text::counted;
+use crate::tools::publish::{self, Choices, Diff, EncodedRecord, Faults, Reader, Windows};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -48,7 +48,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME")]
     observed_at: Option<String>,
     /// The files' charset, such as gb18030 [default: detected]
-    #[arg(long, value_parser = |label: &str| input::charset(label).ok_or("unknown charset"))]
+    #[arg(long, value_parser = |label: &str| decode::charset(label).ok_or("unknown charset"))]
     encoding: Option<&'static Encoding>,
     /// The most records to publish in a second
     #[arg(long, value_name = "N")]
@@ -124,7 +124,7 @@ pub async fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
     let (format, rate) = (args.format, args.rate);
     let read = move |out: &mut Windows| read_files(&args, &reader, &mut |m| out.push(m));
     let on_blocked = |why| output::note(format_args!("waiting: {why}"));
-    let (published, faults) = backfill::publish(&settings.broker, rate, read, on_blocked).await?;
+    let (published, faults) = publish::publish(&settings.broker, rate, read, on_blocked).await?;
     let (queue, bad_rows) = (settings.broker.queue_name(Queue::Work), faults.bad_rows);
     format.report(
         json!({"published": published, "bad_rows": bad_rows, "bad_files": faults.bad_files}),

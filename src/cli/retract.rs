@@ -8,12 +8,12 @@ use serde_json::json;
 use super::exit::Usage;
 use super::output::{Format, printable_lines};
 use super::rewriting;
-use crate::record::sources::{OTHER, Retraction};
-use crate::record::text::{self, counted};
-use crate::record::{Rules, ValueType};
-use crate::retract::{Summary, retract};
-use crate::rewrite::shown;
+use crate::merge::sources::{OTHER, Retraction};
+use crate::merge::{Rules, ValueType};
 use crate::settings::Settings;
+use crate::text::{self, counted};
+use crate::tools::repair::retract::{Summary, retract};
+use crate::tools::repair::shown;
 
 #[derive(clap::Args)]
 pub struct Args {

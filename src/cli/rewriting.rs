@@ -7,9 +7,9 @@ use serde_json::{Value, json};
 use super::locking::exclusively;
 use super::other_rules::ReplicaRules;
 use super::output;
-use crate::rewrite::{Backup, Progress};
 use crate::settings::Settings;
 use crate::store::Store;
+use crate::tools::repair::{Backup, Progress};
 
 impl Progress for ProgressBar {
     fn begin(&mut self, stage: &'static str, documents: Option<u64>) {

@@ -9,10 +9,10 @@ use serde_json::json;
 use super::exit::Usage;
 use super::output::{Format, printable};
 use super::why::Why;
-use crate::record::sources::BY_SOURCE;
-use crate::record::{NAME, Rules};
-use crate::rewrite::scan;
+use crate::merge::sources::BY_SOURCE;
+use crate::merge::{NAME, Rules};
 use crate::settings::Settings;
+use crate::tools::repair::scan;
 
 #[derive(clap::Args)]
 pub struct Args {

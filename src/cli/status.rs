@@ -11,7 +11,7 @@ use super::exit::{Usage, success_if};
 use super::other_rules::ReplicaRules;
 use super::output::{self, Format, printable_lines};
 use crate::amqp::{self, Connection, Queue};
-use crate::ingest::Input;
+use crate::daemon::Input;
 use crate::settings::Settings;
 
 /// How long the queues must stay empty. The management API's counts can be 10 s old: by default a

@@ -9,10 +9,10 @@ use serde_json::json;
 
 use super::exit::Usage;
 use super::output::{self, Format, printable};
-use crate::dedupe::suggest::{MAX_NAMES, Rename, Suggestions, suggest};
-use crate::record::text::{self, counted};
-use crate::record::{FieldPath, NAME};
+use crate::merge::{FieldPath, NAME};
 use crate::settings::Settings;
+use crate::text::{self, counted};
+use crate::tools::repair::dedupe::suggest::{MAX_NAMES, Rename, Suggestions, suggest};
 
 pub async fn run(field: &str, format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
     let rules = &settings.rules;

@@ -9,11 +9,11 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::output::printable_lines;
-use crate::record::order::Ordered;
-use crate::record::sources::{CHANGED_AT, OTHER, derived};
-use crate::record::{Field, Rules, stored};
-use crate::rewrite::key_of;
+use crate::merge::order::Ordered;
+use crate::merge::sources::{CHANGED_AT, OTHER, derived};
+use crate::merge::{Field, Rules, stored};
 use crate::store::to_json;
+use crate::tools::repair::key_of;
 
 #[derive(Serialize)]
 pub struct Why {

@@ -7,7 +7,7 @@ use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBu
 
 use super::error::{PASSING_LABELS, describe};
 use super::{DUPLICATE_KEY, Error, Mongo, OBJECT_TOO_LARGE, WRITE_DEADLINE};
-use crate::record::text;
+use crate::text;
 
 /// A command is one BSON document, so it has a document's limit of 16 MiB.
 const MAX_STATEMENT_BYTES: usize = 16 * 1024 * 1024 - 4096;

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use mongodb::error::ErrorKind;
 
 use super::error::{Error, PASSING_LABELS, UNAUTHORIZED};
-use crate::record::text;
+use crate::text;
 
 /// BadValue, UserNotFound, Unauthorized, ProtocolError, AuthenticationFailed, MechanismUnavailable
 /// and AtlasError. With any other code, such as a shutdown's, the login was cut short.

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use mongodb::bson::{self, Document, RawDocument, Utf8Lossy};
 
-use crate::record::text;
+use crate::text;
 
 pub const UNAUTHORIZED: i32 = 13;
 pub const OBJECT_TOO_LARGE: i32 = 10334;

@@ -9,14 +9,14 @@ use indexmap::IndexMap;
 use serde::Deserialize;
 
 use crate::amqp::{AmqpSettings, Broker};
-use crate::file::corrections;
-use crate::http::{HttpConfig, HttpSettings};
-use crate::ingest::{Input, InputSettings, WorkerSettings};
-use crate::input::{Decoder, Mapping};
+use crate::daemon::http::{HttpConfig, HttpSettings};
+use crate::daemon::telemetry::LogSettings;
+use crate::daemon::{Input, InputSettings, WorkerSettings};
+use crate::decode::{Decoder, Mapping};
+use crate::merge::{RecordSettings, Rules};
 use crate::mongo::{MongoConfig, MongoSettings};
-use crate::record::{RecordSettings, Rules};
 use crate::store::Store;
-use crate::telemetry::LogSettings;
+use crate::tools::publish::file::corrections;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

@@ -1,8 +1,8 @@
 //! The one place that says what an error from MongoDB means for a write.
 
 use super::{Class, Failure};
+use crate::merge::rule::CONFLICT_MARK;
 use crate::mongo::{DUPLICATE_KEY, Error, ItemError, OBJECT_TOO_LARGE};
-use crate::record::rule::CONFLICT_MARK;
 
 const BAD_VALUE: i32 = 2;
 const TYPE_MISMATCH: i32 = 14;

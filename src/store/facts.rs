@@ -4,8 +4,8 @@ use mongodb::bson::{Document, doc};
 
 use super::collection::INSPECT_DEADLINE;
 use super::{Store, validator};
+use crate::merge::sources::BY_SOURCE;
 use crate::mongo::{Error, Index, MongoConfig, Topology};
-use crate::record::sources::BY_SOURCE;
 
 /// `Err` is the server's refusal to tell.
 pub type Fact<T> = Result<T, Error>;

@@ -4,9 +4,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use mongodb::bson::{RawArrayBuf, RawBsonRef, RawDocument};
 
-use crate::record::order::Ordered;
-use crate::record::sources::{Source, Speakers};
-use crate::record::{Field, Record, Rules, Update, document};
+use crate::merge::order::Ordered;
+use crate::merge::sources::{Source, Speakers};
+use crate::merge::{Field, Record, Rules, Update, document};
 
 /// In BSON, a type byte stands before each name and a NUL after it.
 const AROUND_A_NAME: usize = 2;
@@ -129,7 +129,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::record::tests::rules;
+    use crate::merge::tests::rules;
 
     #[test]
     fn it_is_the_difference_in_size() {

@@ -24,8 +24,8 @@ pub use classify::{is_outage, is_overload};
 pub use collection::{CollectionInfo, Obstacle};
 pub use outcome::{Batch, Change, Class, Failure, Outcome, Report};
 
+use crate::merge::{Key, Rules};
 use crate::mongo::{DefaultCollation, Error, Mongo, MongoConfig, WRITE_DEADLINE};
-use crate::record::{Key, Rules};
 
 /// Reads and writes the company collection.
 ///

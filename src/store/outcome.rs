@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::record::Record;
+use crate::merge::Record;
 
 pub struct Batch {
     /// Those of one key stand together, in the order in which they must be applied.

@@ -7,9 +7,9 @@ use mongodb::bson::{DateTime, rawbson, rawdoc};
 use mongodb::bson::{RawArrayBuf, RawBson, RawDocument, RawDocumentBuf};
 
 use super::values::{LOOKED_UP, Values};
-use crate::record::rule::conflict_error;
-use crate::record::sources::{CHANGED_AT, Source, Speakers, derived};
-use crate::record::{CREATED_AT, Field, FieldPath, Rules, UPDATED_AT, Update};
+use crate::merge::rule::conflict_error;
+use crate::merge::sources::{CHANGED_AT, Source, Speakers, derived};
+use crate::merge::{CREATED_AT, Field, FieldPath, Rules, UPDATED_AT, Update};
 
 /// A pipeline's stages, in their order. The server allows only 200, so none is for a single field.
 #[derive(Default)]

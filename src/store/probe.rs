@@ -5,8 +5,8 @@ use mongodb::bson::{Bson, bson, doc};
 
 use super::Store;
 use super::collection::INSPECT_DEADLINE;
+use crate::merge::Key;
 use crate::mongo::{Error, Verb};
-use crate::record::Key;
 
 /// BadValue, FailedToParse, TypeMismatch, CommandNotSupported, NotImplemented, and Amazon
 /// DocumentDB's code for a feature that it lacks.

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use mongodb::bson::{RawArrayBuf, RawDocument, RawDocumentBuf, rawdoc};
 
 use super::{CollectionInfo, Store};
+use crate::merge::{Key, Rules};
 use crate::mongo::{Error, WRITE_DEADLINE};
-use crate::record::{Key, Rules};
 
 /// Which state of the documents a read shows.
 #[derive(Clone, Copy, PartialEq)]

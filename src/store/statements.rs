@@ -10,9 +10,9 @@ use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBu
 
 use super::pipeline::pipeline;
 use super::values::Values;
-use crate::record::document::Indexed;
-use crate::record::sources::{BY_SOURCE, CHANGED_AT, Speakers};
-use crate::record::{CREATED_AT, FieldPath, Record, Rules, UPDATED_AT, Update};
+use crate::merge::document::Indexed;
+use crate::merge::sources::{BY_SOURCE, CHANGED_AT, Speakers};
+use crate::merge::{CREATED_AT, FieldPath, Record, Rules, UPDATED_AT, Update};
 
 fn key_filter(record: &Record, rules: &Rules) -> RawDocumentBuf {
     let parts = record.key.iter().map(String::as_str);

@@ -3,8 +3,8 @@
 use mongodb::bson::raw::{CStr, CString, cstr};
 use mongodb::bson::{DateTime, RawArrayBuf, RawBson, RawBsonRef, RawDocumentBuf, rawbson};
 
-use crate::record::rule::{Operands, literal};
-use crate::record::{Field, FieldPath, Update};
+use crate::merge::rule::{Operands, literal};
+use crate::merge::{Field, FieldPath, Update};
 
 /// In a multi-update, each document holds its own values here until the rules have run.
 pub const LOOKED_UP: &CStr = cstr!("company_worker_update");

@@ -7,10 +7,10 @@ use mongodb::bson::{RawDocument, RawDocumentBuf};
 
 use super::read::{Documents, View};
 use super::{Batch, Class, CollectionInfo, Outcome, Report, Store, classify};
+use crate::merge::Record;
 use crate::mongo::{
     DUPLICATE_KEY, Error, Topology, Verb, WRITE_DEADLINE, Written, has_cluster_time,
 };
-use crate::record::Record;
 
 /// The smallest batch that skips its read. For a smaller one, checking the index costs as much.
 const MIN_UNREAD_BATCH: usize = 32;

@@ -13,7 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use super::spool::Extent;
 use crate::amqp::{Error, Spool};
-use crate::input::Labels;
+use crate::decode::Labels;
 
 /// Marks a message from `publish` that uses the stored field names, so no mapping applies to it.
 pub(in crate::amqp) const CANONICAL: &str = "x-canonical-fields";

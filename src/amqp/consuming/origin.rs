@@ -6,8 +6,8 @@ use serde_json::json;
 
 use super::message::{size_of_value, text_of};
 use crate::amqp::Content;
-use crate::input::Json;
-use crate::record::text;
+use crate::decode::Json;
+use crate::text;
 
 /// The header that records the values named below, as they were at the first delivery.
 pub(in crate::amqp) const ORIGIN: &str = "x-origin";

@@ -12,7 +12,8 @@ use crate::amqp::consuming::message::{encode, text_of};
 use crate::amqp::consuming::origin::{ORIGIN, REPLAY_ID};
 use crate::amqp::publisher::PERSISTENT;
 use crate::amqp::{Content, Error, Message, Outgoing, Publisher, Queue, Receipt, Trace};
-use crate::record::{Rejection, text};
+use crate::merge::Rejection;
+use crate::text;
 
 const ID: &str = "x-reject-id";
 const REASON: &str = "x-reject-reason";

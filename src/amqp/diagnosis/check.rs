@@ -12,7 +12,7 @@ use lapin::{BasicProperties, ExchangeKind};
 use crate::amqp::error::{ACCESS_REFUSED, NOT_FOUND, in_time};
 use crate::amqp::{Broker, Connection, Error, Queue};
 use crate::finding::Finding;
-use crate::record::text::counted;
+use crate::text::counted;
 
 impl Broker {
     pub async fn diagnose(&self) -> Vec<Finding> {

@@ -1,0 +1,147 @@
+//! Keeps the unique index in place, and readiness true while the queue is idle.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::bail;
+use tokio::sync::watch;
+use tracing::{info, warn};
+
+use super::writer::GuardedStore;
+use super::{Ingest, Tasks};
+use crate::backoff::Backoff;
+use crate::daemon::telemetry::Condition;
+use crate::finding::{Finding, Status};
+use crate::lock::Locks;
+use crate::mongo::Error;
+use crate::store::{CollectionInfo, Obstacle, Store};
+
+const INSPECT_INTERVAL: Duration = Duration::from_secs(2);
+/// A build that takes longer is reported as the reason for not being ready.
+const SLOW_BUILD: Duration = Duration::from_secs(5);
+
+pub fn start(ingest: &Arc<Ingest>, condition: Condition, services: &mut Tasks) -> GuardedStore {
+    let (info, receiver) = watch::channel(None);
+    let store = GuardedStore {
+        ingest: ingest.clone(),
+        info: receiver,
+    };
+    let ingest = ingest.clone();
+    services.spawn(async move {
+        start_up(&ingest.store, &info, &condition).await?;
+        let mut backoff = Backoff::new();
+        tokio::time::sleep(INSPECT_INTERVAL).await;
+        loop {
+            match inspect(&ingest.store, &info, &condition, false).await {
+                Ok(()) => {
+                    condition.holds();
+                    backoff = Backoff::new();
+                    tokio::time::sleep(INSPECT_INTERVAL).await;
+                }
+                Err(obstacle) => {
+                    condition.fails(obstacle);
+                    backoff.wait().await;
+                }
+            }
+        }
+    });
+    store
+}
+
+/// Waits out an outage, but fails for what can never work.
+async fn start_up(
+    store: &Store,
+    info: &watch::Sender<Option<CollectionInfo>>,
+    condition: &Condition,
+) -> anyhow::Result<()> {
+    let (mut backoff, mut logged) = (Backoff::new(), HashSet::new());
+    report(store.diagnose_url(), &mut logged)?;
+    loop {
+        let inspected = match store.diagnose().await {
+            Ok(findings) => {
+                report(findings, &mut logged)?;
+                inspect(store, info, condition, true).await
+            }
+            Err(error) => Err(error.into()),
+        };
+        match inspected {
+            Ok(()) => break,
+            Err(obstacle) if stops_a_start(&obstacle) => return Err(obstacle.into()),
+            Err(obstacle) => condition.fails(obstacle),
+        }
+        backoff.wait().await;
+    }
+    condition.holds();
+    // Ingest needs no lock, so the locks collection is diagnosed after readiness.
+    report(
+        Locks::new(&store.mongo.config).diagnose().await,
+        &mut logged,
+    )
+}
+
+/// Logs each warning once, and turns a failure into an error.
+fn report(
+    findings: impl IntoIterator<Item = Finding>,
+    logged: &mut HashSet<&'static str>,
+) -> anyhow::Result<()> {
+    for finding in findings {
+        let (check, detail) = (finding.check, finding.detail);
+        let remedy = finding.remedy.unwrap_or_default();
+        match finding.status {
+            Status::Fail => bail!("{detail}; {remedy}"),
+            Status::Warn if logged.insert(check) => warn!(check, remedy, "{detail}"),
+            Status::Warn | Status::Ok => {}
+        }
+    }
+    Ok(())
+}
+
+fn stops_a_start(obstacle: &Obstacle) -> bool {
+    match obstacle {
+        Obstacle::Mongo(error) => matches!(error, Error::Credentials(_) | Error::Setup { .. }),
+        Obstacle::Duplicates(_) | Obstacle::Collation(_) | Obstacle::IndexRefused(_) => true,
+    }
+}
+
+async fn build_and_report(store: &Store, condition: &Condition) -> Result<(), Obstacle> {
+    let mut build = std::pin::pin!(store.build_index());
+    loop {
+        match tokio::time::timeout(SLOW_BUILD, &mut build).await {
+            Ok(built) => return built,
+            Err(_) => condition.fails(
+                "waiting for the unique index to be built, which on a replica set takes a \
+                 majority of its members; db.currentOp() shows the progress",
+            ),
+        }
+    }
+}
+
+async fn inspect(
+    store: &Store,
+    info: &watch::Sender<Option<CollectionInfo>>,
+    condition: &Condition,
+    starting: bool,
+) -> Result<(), Obstacle> {
+    let mut found = store.inspect().await;
+    if let Ok(None) = found {
+        if info.send_replace(None).is_some() {
+            condition.fails("the unique index is gone; building it again");
+            build_and_report(store, condition).await?;
+        } else if starting {
+            info!("building the unique index");
+            build_and_report(store, condition).await?;
+        } else {
+            // Quietly, so as not to hide why the last build failed.
+            store.build_index().await?;
+        }
+        found = store.inspect().await;
+    }
+    if !matches!(found, Err(Obstacle::Mongo(_))) {
+        info.send_replace(found.as_ref().ok().cloned().flatten());
+    }
+    found?.ok_or(Error::Other(
+        "the unique index is not there after its build".into(),
+    ))?;
+    Ok(store.probe().await?)
+}

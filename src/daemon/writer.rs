@@ -1,0 +1,58 @@
+//! What the scheduler writes to in the daemon.
+
+use std::sync::Arc;
+
+use tokio::sync::watch;
+use tracing::debug;
+
+use super::Ingest;
+use super::scheduler::{Control, Writer};
+use crate::daemon::telemetry::Condition;
+use crate::lock::{BEAT_INTERVAL, Heartbeat};
+use crate::merge::Key;
+use crate::store::{Batch, Class, CollectionInfo, Failure, Outcome, Report};
+
+/// The store, for as long as it has its unique index.
+pub struct GuardedStore {
+    pub ingest: Arc<Ingest>,
+    pub info: watch::Receiver<Option<CollectionInfo>>,
+}
+
+impl Writer for GuardedStore {
+    fn may_refuse(&self) -> bool {
+        (self.info.borrow().as_ref()).is_none_or(|info| info.may_refuse)
+    }
+
+    fn is_far(&self) -> bool {
+        self.ingest.store.mongo.is_far()
+    }
+
+    async fn write(&self, batch: Batch) -> Report {
+        let info = self.info.borrow().clone();
+        if let Some(info) = info {
+            return self.ingest.store.write(&batch, &info).await;
+        }
+        let failure = Failure::new(Class::Server, 0, "waiting for the unique index");
+        Report {
+            outcomes: vec![Outcome::Failed(failure.into()); batch.changes.len()],
+            ..Report::default()
+        }
+    }
+
+    async fn control(&self, keys: &[Key]) -> Control {
+        let (heartbeat, store) = (&self.ingest.heartbeat, &self.ingest.store);
+        let (beat, probe) = tokio::join!(heartbeat.beat(), store.probe_keys(keys));
+        beat.and(probe).map_err(|error| error.to_string())
+    }
+}
+
+/// Beats for as long as the daemon runs. A missed beat harms no record, so it is no outage.
+pub async fn keep_beating(heartbeat: &Heartbeat, writable: Condition) -> anyhow::Result<()> {
+    loop {
+        writable.until_it_holds().await;
+        if let Err(error) = heartbeat.beat().await {
+            debug!(%error, "missed a heartbeat");
+        }
+        tokio::time::sleep(BEAT_INTERVAL).await;
+    }
+}

@@ -1,0 +1,257 @@
+//! From a JSON object to a clean record.
+
+use std::borrow::Cow;
+
+use mongodb::bson::DateTime;
+
+use super::json::{HALF_SURROGATE, HUGE_INTEGER};
+use super::mapping::{Mapping, Paths};
+use super::tally::{Presence, Tally};
+use super::value::{FieldReader, is_absent, wrong_type};
+use super::{Json, time};
+use crate::merge::Reason::{Invalid, TooLarge};
+use crate::merge::sources::Speakers;
+use crate::merge::{Key, MAX_KEY_BYTES, NAME, Record, Rejection, Rules, Update, ValueType};
+use crate::text;
+
+/// A value outside the records is copied into each, which could multiply a message's size.
+const MAX_COPIED_MIB: usize = 16;
+
+/// Looks up a path that starts with `@` in the delivery's metadata. It gets the path without `@`.
+pub type Metadata<'a> = &'a dyn Fn(&str) -> Option<Json>;
+
+/// The path at which a field was found, and its value.
+type Found<'a> = (&'a str, Cow<'a, Json>);
+
+/// Reads the records of one message, and keeps a tally of their fields.
+pub struct RecordReader<'a> {
+    rules: &'a Rules,
+    mapping: &'a Mapping,
+    /// The values of the paths that start with `@`, which are the same for every record.
+    outside: Vec<(&'a str, Json)>,
+    copied_bytes: usize,
+    /// The place in the tally of the field that caused a rejection.
+    at_fault: Option<(usize, Presence)>,
+    pub tally: Tally,
+}
+
+impl<'a> RecordReader<'a> {
+    pub fn new(rules: &'a Rules, mapping: &'a Mapping, metadata: Metadata) -> Self {
+        let look_up = |path: &'a String| Some((path.as_str(), metadata(path.strip_prefix('@')?)?));
+        Self {
+            rules,
+            mapping,
+            outside: mapping.all().flatten().filter_map(look_up).collect(),
+            copied_bytes: 0,
+            at_fault: None,
+            tally: Tally::new(mapping),
+        }
+    }
+
+    /// `None` for a record whose name the corrections block.
+    pub fn read(&mut self, object: &Json) -> Result<Option<Record>, Rejection> {
+        let read = self.record(object);
+        // Nothing of a rejected message is stored, so only the field at fault is counted.
+        if read.is_err() {
+            self.tally = Tally::new(self.mapping);
+            if let Some((place, presence)) = self.at_fault {
+                self.tally.count(place, presence);
+            }
+        }
+        read
+    }
+
+    fn record(&mut self, object: &Json) -> Result<Option<Record>, Rejection> {
+        let (rules, mapping) = (self.rules, self.mapping);
+        if !matches!(object, Json::Object(_)) {
+            return Err(wrong_type("a record", "a JSON object", object));
+        }
+        let Some(key) = self.key(object)? else {
+            return Ok(None);
+        };
+        let mut record = Record {
+            key,
+            observed_at: self.observed_at(object)?,
+            updates: Vec::with_capacity(2),
+            speakers: Speakers::default(),
+        };
+        for row in 0..rules.table.len() {
+            let update = self.update(object, row, record.observed_at)?;
+            record.updates.extend(update);
+        }
+        record.add_sources(&mapping.sources, rules);
+        record.find_speakers(rules);
+        record.correct_lists(rules);
+        self.tally.records += 1;
+        Ok(Some(record))
+    }
+
+    fn key(&mut self, object: &Json) -> Result<Option<Key>, Rejection> {
+        let mut parts = Vec::with_capacity(self.mapping.key.len());
+        for (place, paths) in self.mapping.key.iter().enumerate() {
+            let Some(found) = self.find(object, place, paths, None)? else {
+                return Err(self.blame(place, Presence::Absent, missing(paths, object)));
+            };
+            parts.push(found);
+        }
+        let mut read = 0;
+        let each = parts.iter().map(|(path, value)| (*path, &**value));
+        let key = key(each.inspect(|_| read += 1), self.rules).map_err(|why| {
+            let presence = match is_absent(&parts[read - 1].1, None, self.rules) {
+                true => Presence::Absent,
+                false => Presence::Invalid,
+            };
+            self.blame(read - 1, presence, why)
+        })?;
+        for place in (0..parts.len()).filter(|_| key.is_some()) {
+            self.tally.count(place, Presence::Present);
+        }
+        Ok(key)
+    }
+
+    fn observed_at(&mut self, object: &Json) -> Result<Option<DateTime>, Rejection> {
+        if !self.rules.reads_observed_at() {
+            return Ok(None);
+        }
+        let place = self.tally.fields.len() - 1;
+        let found = self.find(object, place, &self.mapping.observed_at, None)?;
+        let found = found.filter(|(_, time)| !is_absent(time, None, self.rules));
+        let time = found.map(|(path, time)| stamp(path, &time, self.rules));
+        (time.transpose()).map_err(|why| self.blame(place, Presence::Invalid, why))
+    }
+
+    fn update(
+        &mut self,
+        object: &Json,
+        row: usize,
+        observed_at: Option<DateTime>,
+    ) -> Result<Option<Update>, Rejection> {
+        let (rules, place) = (self.rules, self.mapping.key.len() + row);
+        let value_type = rules.table[row].value_type.as_ref();
+        let found = self.find(object, place, &self.mapping.table[row], value_type)?;
+        let (mut value, mut skipped) = (None, None);
+        if let Some((path, found)) = found.filter(|(_, v)| !is_absent(v, value_type, rules)) {
+            let mut reader = FieldReader::new(rules, row, path);
+            value =
+                (reader.read(&found)).map_err(|why| self.blame(place, Presence::Invalid, why))?;
+            skipped = reader.skipped;
+        }
+        let is_given = row == Rules::SOURCE_ROW && !self.mapping.sources.is_empty();
+        let presence = match skipped {
+            Some(why) => {
+                self.tally.fields[place].skipped.get_or_insert(why);
+                Presence::Invalid
+            }
+            None if value.is_some() || is_given => Presence::Present,
+            None => Presence::Absent,
+        };
+        self.tally.count(place, presence);
+        Ok(value.map(|value| rules.update(row, value, observed_at)))
+    }
+
+    /// The first value at `paths` that is not absent, or else the first that is.
+    fn find<'j>(
+        &mut self,
+        object: &'j Json,
+        place: usize,
+        paths: &'j Paths,
+        value_type: Option<&ValueType>,
+    ) -> Result<Option<Found<'j>>, Rejection> {
+        let mut first = None;
+        for path in paths {
+            let Some(value) = object.select(path).map(Ok).or_else(|| self.copy(path)) else {
+                continue;
+            };
+            let value = value?;
+            self.tally.fields[place].is_matched = true;
+            if paths.len() == 1 || !is_absent(&value, value_type, self.rules) {
+                return Ok(Some((path, value)));
+            }
+            first.get_or_insert((path.as_str(), value));
+        }
+        Ok(first)
+    }
+
+    /// The value of a path that leads outside the record.
+    fn copy(&mut self, path: &str) -> Option<Result<Cow<'static, Json>, Rejection>> {
+        let (_, value) = self.outside.iter().find(|(theirs, _)| *theirs == path)?;
+        self.copied_bytes += value.size();
+        Some(match self.copied_bytes <= MAX_COPIED_MIB << 20 {
+            true => Ok(Cow::Owned(value.clone())),
+            false => Err(TooLarge.because(format!(
+                "`{path}` is copied into each record, and the copies take over {MAX_COPIED_MIB} MiB"
+            ))),
+        })
+    }
+
+    fn blame(&mut self, place: usize, presence: Presence, why: Rejection) -> Rejection {
+        self.at_fault = Some((place, presence));
+        why
+    }
+}
+
+/// What stands for records in a message: the values at `root`, or their entries if they are lists.
+/// Also says whether that is one value and no list.
+pub fn objects<'a>(
+    body: &'a Json,
+    root: Option<&str>,
+) -> Result<(impl Iterator<Item = &'a Json> + use<'a>, bool), Rejection> {
+    let roots = match root {
+        Some(root) => (body.all_at(root)).ok_or_else(|| missing(&[root.into()], body))?,
+        None => vec![body],
+    };
+    let is_one = matches!(roots[..], [root] if !matches!(root, Json::Array(_)));
+    Ok((roots.into_iter().flat_map(Json::entries), is_one))
+}
+
+pub fn stamp(path: &str, time: &Json, rules: &Rules) -> Result<DateTime, Rejection> {
+    time::stamp(time, &rules.calendar).map_err(|why| Invalid.because(format!("`{path}` {why}")))
+}
+
+fn missing(paths: &[String], object: &Json) -> Rejection {
+    let found: Vec<_> = object.names().take(100).collect();
+    let found = text::excerpt(&format!("{found:?}"), 300);
+    Invalid.because(format!(
+        "`{}` is missing; the fields are {found}",
+        paths.join("` or `")
+    ))
+}
+
+/// The clean and corrected key, from each of its fields' path and value. `None` if it is blocked.
+pub fn key<'a>(
+    parts: impl Iterator<Item = (&'a str, &'a Json)>,
+    rules: &Rules,
+) -> Result<Option<Key>, Rejection> {
+    let mut bytes = 0;
+    let clean = |(field, (path, value)): (&String, (&str, &Json))| {
+        let invalid = |why| Err(Invalid.because(format!("`{path}` {why}")));
+        let value = match value {
+            Json::Array(entries) if entries.len() == 1 => &entries[0],
+            value => value,
+        };
+        let (written, part) = match value {
+            Json::String(part) if !part.starts_with(HUGE_INTEGER) => {
+                (part, rules.clean_key_part(part))
+            }
+            Json::Null => return invalid("is missing"),
+            other => return Err(wrong_type(&format!("`{path}`"), "text", other)),
+        };
+        bytes += part.len();
+        if part.is_empty() {
+            invalid("is blank")
+        } else if rules.is_absent(written, None) || rules.absent.contains(&part) {
+            invalid("is blank, since its text is in record.absent")
+        } else if part.contains('\0') {
+            invalid("holds a NUL character")
+        } else if part.contains(HALF_SURROGATE) {
+            invalid("holds half a surrogate pair, so it was probably cut short")
+        } else if bytes > MAX_KEY_BYTES {
+            Err(TooLarge.because(format!("`{path}` takes the key over {MAX_KEY_BYTES} bytes")))
+        } else if field == NAME {
+            Ok(rules.corrections.name(part))
+        } else {
+            Ok(Some(part))
+        }
+    };
+    rules.key.iter().zip(parts).map(clean).collect()
+}

@@ -1,0 +1,154 @@
+//! Where in a message, or in a row of a file, the records and their fields are.
+
+use anyhow::{bail, ensure};
+use itertools::Itertools;
+use mongodb::bson::RawBsonRef;
+use serde_json::{Map, Value, json};
+
+use crate::merge::{OBSERVED_AT, Record, Rules, time};
+use crate::setting_types::FieldPaths;
+
+/// The paths of one field. The first that is present wins.
+pub type Paths = Vec<String>;
+
+#[derive(Clone, PartialEq)]
+pub struct Mapping {
+    /// The path to the record, or to an array of them.
+    pub root: Option<String>,
+    /// Added to each record.
+    pub sources: Vec<String>,
+    /// In the order of `Rules::key`.
+    pub key: Vec<Paths>,
+    /// In the order of `Rules::table`.
+    pub table: Vec<Paths>,
+    pub observed_at: Paths,
+}
+
+/// How `Mapping::to_json` writes a date.
+#[derive(Clone, Copy)]
+pub enum Dates {
+    Text,
+    /// `{"$date": ...}`, to which neither `record.date_formats` nor a pattern applies.
+    Wrapped,
+}
+
+impl Mapping {
+    /// Each field is found under its own name.
+    pub fn identity(rules: &Rules) -> Self {
+        Self {
+            root: None,
+            sources: Vec::new(),
+            key: rules.key.iter().map(|name| vec![name.clone()]).collect(),
+            table: (rules.table.iter().map(|f| vec![f.path.to_string()])).collect(),
+            observed_at: vec![OBSERVED_AT.into()],
+        }
+    }
+
+    /// Overrides the paths of `fields`. `setting` names their source in errors.
+    pub fn with(
+        mut self,
+        fields: &FieldPaths,
+        rules: &Rules,
+        setting: &str,
+    ) -> anyhow::Result<Self> {
+        let names = Self::identity(rules)
+            .all()
+            .map(|paths| paths[0].clone())
+            .collect_vec();
+        for (field, paths) in &fields.0 {
+            let Some(place) = names.iter().position(|name| name == field) else {
+                bail!(
+                    "{setting}: no rule stores the field {field:?}; use one of {}, or add it to \
+                     record.merge",
+                    names.join(", ")
+                );
+            };
+            ensure!(
+                !paths.is_empty() && !paths.iter().any(String::is_empty),
+                "{setting}: the path of {field} cannot be blank"
+            );
+            let mut all =
+                (self.key.iter_mut().chain(&mut self.table)).chain([&mut self.observed_at]);
+            all.nth(place)
+                .into_iter()
+                .for_each(|ours| ours.clone_from(paths));
+        }
+        // A field of record.merge may share a path, as `first_seen` may with `observed_at`.
+        let lists = self.table.iter().take(Rules::SOURCE_ROW + 1);
+        let exclusive = self.key.iter().chain(lists).chain([&self.observed_at]);
+        if let Some(twice) = exclusive.duplicates().next() {
+            bail!("{setting}: the path {:?} is used twice", twice[0]);
+        }
+        Ok(self)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Paths> {
+        self.key
+            .iter()
+            .chain(&self.table)
+            .chain([&self.observed_at])
+    }
+
+    /// Whether a field of a record, or something inside it, is read.
+    pub fn uses(&self, name: &str) -> bool {
+        let paths = self.all().flatten();
+        let mut rests = paths.filter_map(|path| path.strip_prefix(name).or(path.strip_prefix('*')));
+        rests.any(|rest| rest.is_empty() || rest.starts_with('.'))
+    }
+
+    /// Whether each field only goes by another name, so that `to_json` and reading undo each other.
+    pub fn only_renames(&self, rules: &Rules) -> bool {
+        let is_name = |(paths, own): (&Paths, &Paths)| {
+            paths == own || matches!(&paths[..], [path] if !path.contains(['.', '@', '*']))
+        };
+        self.all().zip(Self::identity(rules).all()).all(is_name) && self.all().all_unique()
+    }
+
+    /// The record as a message, with each field at its first path.
+    pub fn to_json(&self, record: &Record, dates: Dates) -> Value {
+        let mut message = Value::Object(Map::new());
+        let key = self
+            .key
+            .iter()
+            .zip(record.key.iter().map(|part| part.as_str().into()));
+        let updates = record.updates.iter();
+        let updates =
+            updates.map(|update| (&self.table[update.row], update.value.as_raw_bson_ref()));
+        let time = record
+            .observed_at
+            .map(|time| (&self.observed_at, time.into()));
+        for (paths, value) in key.chain(updates).chain(time) {
+            let place = paths[0].split('.').fold(&mut message, |parent, name| {
+                if !parent.is_object() {
+                    *parent = Map::new().into();
+                }
+                &mut parent[name]
+            });
+            *place = plain_json(value, dates);
+        }
+        message
+    }
+}
+
+/// A value as a producer would send it.
+fn plain_json(value: RawBsonRef, dates: Dates) -> Value {
+    let inner = |value| plain_json(value, dates);
+    match value {
+        // With no spare room, which would multiply the memory that nested values take.
+        RawBsonRef::Array(entries) => {
+            let mut list = Vec::with_capacity(entries.into_iter().count());
+            list.extend(entries.into_iter().flatten().map(inner));
+            list.into()
+        }
+        RawBsonRef::Document(fields) => {
+            let mut object = Map::with_capacity(fields.iter().count());
+            object.extend((fields.iter().flatten()).map(|(f, v)| (f.to_string(), inner(v))));
+            object.into()
+        }
+        RawBsonRef::DateTime(time) => match (time::rfc_3339(time.timestamp_millis()), dates) {
+            (text, Dates::Text) => json!(text),
+            (text, Dates::Wrapped) => json!({"$date": text}),
+        },
+        plain => serde_json::to_value(plain).unwrap_or_default(),
+    }
+}

@@ -1,0 +1,275 @@
+//! The `record.*` settings.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use encoding_rs::Encoding;
+use indexmap::IndexMap;
+use itertools::Itertools;
+use mongodb::bson::raw::{CStr, CString};
+use mongodb::bson::{DateTime, RawBson};
+use serde::Deserialize;
+
+use super::sources::{BY_SOURCE, CHANGED_AT, Sources};
+use super::table::{self, MergeEntry, RuleSetting, ValueSettings};
+use super::time::Calendar;
+use super::{
+    ABBS, CREATED_AT, Corrections, Field, FieldPath, NAME, SOURCE, STAMP, UPDATED_AT, Update,
+    ValueType, number,
+};
+use crate::setting_types::{self, FieldPaths};
+use crate::text;
+
+#[derive(Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RecordSettings {
+    /// The fields of the unique key.
+    #[serde(deserialize_with = "setting_types::list")]
+    key: Vec<String>,
+    /// The rule of `abbs`: `replace` or `union`. `record.merge.abbs` can say the same.
+    abbs: Option<AbbsRule>,
+    /// Fields that are stored as they come, with no rule of their own.
+    #[serde(deserialize_with = "setting_types::list")]
+    keep: Vec<String>,
+    /// A rule for each further field.
+    merge: IndexMap<String, MergeEntry>,
+    /// The sources whose values are remembered, the most trusted first.
+    #[serde(deserialize_with = "setting_types::list")]
+    sources: Vec<String>,
+    /// Where in a message each field is.
+    pub fields: FieldPaths,
+    /// Adds `created_at` and `updated_at`.
+    timestamps: bool,
+    /// A table of names and values to replace or remove.
+    #[serde(deserialize_with = "setting_types::optional")]
+    pub corrections_file: Option<PathBuf>,
+    /// In keys, full-width forms become half-width.
+    fold_width: bool,
+    /// The charset of bodies that are not UTF-8 and name none.
+    #[serde(deserialize_with = "setting_types::optional")]
+    fallback_encoding: Option<String>,
+    /// The zone of times and days that have no offset.
+    #[serde(deserialize_with = "setting_types::optional")]
+    timezone: Option<String>,
+    /// Texts that count as blank.
+    #[serde(deserialize_with = "setting_types::texts")]
+    absent: Vec<String>,
+    /// `strptime` formats that are tried before the built-in forms.
+    #[serde(deserialize_with = "setting_types::texts")]
+    date_formats: Vec<String>,
+    /// Empty means unset, since a space is a separator.
+    thousands_separator: String,
+    /// `reject` or `skip`.
+    #[serde(deserialize_with = "setting_types::optional")]
+    on_invalid: Option<String>,
+}
+
+impl Default for RecordSettings {
+    fn default() -> Self {
+        Self {
+            key: vec![NAME.into()],
+            abbs: None,
+            keep: Vec::new(),
+            merge: IndexMap::new(),
+            sources: Vec::new(),
+            fields: FieldPaths::default(),
+            timestamps: false,
+            corrections_file: None,
+            fold_width: false,
+            fallback_encoding: None,
+            timezone: None,
+            absent: Vec::new(),
+            date_formats: Vec::new(),
+            thousands_separator: String::new(),
+            on_invalid: None,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum AbbsRule {
+    Replace,
+    Union,
+}
+
+/// How records are cleaned and merged. All replicas must have the same.
+#[derive(Clone)]
+pub struct Rules {
+    pub key: Vec<String>,
+    /// `key`, as names in BSON.
+    pub key_names: Vec<CString>,
+    /// Every stored field outside the key, starting with `abbs` and `source`.
+    pub table: Vec<Field>,
+    pub sources: Arc<Sources>,
+    pub timestamps: bool,
+    pub corrections: Arc<Corrections>,
+    pub fold_width: bool,
+    pub fallback_encoding: Option<&'static Encoding>,
+    pub calendar: Arc<Calendar>,
+    pub thousands_separator: Option<char>,
+    /// `record.absent`, cleaned.
+    pub absent: Vec<String>,
+}
+
+impl RecordSettings {
+    /// The rules come without their corrections, which take a file to read.
+    pub fn validate(self) -> anyhow::Result<Rules> {
+        let encoding = |label: String| {
+            Encoding::for_label_no_replacement(label.as_bytes())
+                .with_context(|| format!("record.fallback_encoding: unknown charset {label:?}"))
+        };
+        self.validate_plain_names()?;
+        let mut rows = table::flatten(self.merge)?;
+        if let Some(abbs) = self.abbs {
+            let rule = match abbs {
+                AbbsRule::Replace => "newest",
+                AbbsRule::Union => "union",
+            };
+            match rows.iter().find(|(name, _)| name == ABBS) {
+                Some((_, row)) => ensure!(
+                    row.rule == rule,
+                    "record.abbs and record.merge.abbs contradict each other; remove record.abbs"
+                ),
+                None => rows.push((ABBS.into(), RuleSetting::of(rule))),
+            }
+        }
+        let skips_invalid = self.on_invalid.as_deref().map(table::skips_invalid);
+        let values = ValueSettings {
+            calendar: Calendar::new(self.timezone, self.date_formats)?.into(),
+            thousands_separator: number::separator(&self.thousands_separator)?,
+            skips_invalid: skips_invalid.transpose().context("record.on_invalid")? == Some(true),
+        };
+        let absent = self
+            .absent
+            .iter()
+            .map(|mark| text::clean(mark).into_owned());
+        let table = table::build(rows, &self.keep, &values)?;
+        let rules = Rules {
+            sources: Sources::new(&self.sources, &table)?.into(),
+            table,
+            key_names: (self.key.iter().map(|name| CString::try_from(name.as_str())))
+                .try_collect()?,
+            key: self.key,
+            timestamps: self.timestamps,
+            corrections: Arc::default(),
+            fold_width: self.fold_width,
+            fallback_encoding: self.fallback_encoding.map(encoding).transpose()?,
+            calendar: values.calendar,
+            thousands_separator: values.thousands_separator,
+            absent: absent.filter(|mark| !mark.is_empty()).collect(),
+        };
+        let mut fields = rules.stored_fields();
+        let in_each_source = (CHANGED_AT.as_str(), "a time in by_source".into());
+        fields.extend(rules.sources.is_on().then_some(in_each_source));
+        table::ensure_disjoint(&fields)?;
+        Ok(rules)
+    }
+
+    fn validate_plain_names(&self) -> anyhow::Result<()> {
+        ensure!(
+            self.key.iter().any(|field| field == NAME),
+            "record.key must include \"name\""
+        );
+        for (setting, fields) in [("record.key", &self.key), ("record.keep", &self.keep)] {
+            for field in fields {
+                ensure!(
+                    !["_id", ABBS, SOURCE, STAMP].contains(&field.as_str()),
+                    "{setting} cannot hold {field:?}, which has its own rule"
+                );
+                ensure!(
+                    !field.starts_with('$') && !field.contains(['.', '\0']),
+                    "{setting}: the field {field:?} cannot start with $ or hold a dot"
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Rules {
+    /// The place of `source` in the table.
+    pub const SOURCE_ROW: usize = 1;
+
+    /// The path of every field that the worker writes, with a description for error messages.
+    pub fn stored_fields(&self) -> Vec<(&str, String)> {
+        let mut fields = vec![("_id", "the document's id".into())];
+        fields.extend(
+            self.key
+                .iter()
+                .map(|f| (f.as_str(), "a part of record.key".into())),
+        );
+        for field in &self.table {
+            fields.push((
+                field.path.as_str(),
+                format!("a field with the rule {}", field.rule.name()),
+            ));
+            let stamp = field.own_stamp();
+            fields.extend(stamp.map(|s| (s.as_str(), format!("the stamp of {}", field.path))));
+        }
+        let times = [CREATED_AT, UPDATED_AT]
+            .into_iter()
+            .filter(|_| self.timestamps);
+        fields.extend(times.map(|name| (name.as_str(), "one of record.timestamps".into())));
+        let by_source = (BY_SOURCE.as_str(), "what record.sources remembers".into());
+        fields.extend(self.sources.is_on().then_some(by_source));
+        fields
+    }
+
+    /// The paths of the values and stamps that a source's subdocument can hold.
+    pub fn remembered_paths(&self) -> impl Iterator<Item = &FieldPath> {
+        let fields = self.table.iter().filter(|field| field.is_remembered());
+        (fields.flat_map(|field| [Some(&field.path), field.own_stamp()])).flatten()
+    }
+
+    /// The paths of the table's fields and of their stamps.
+    pub fn stored_paths(&self) -> impl Iterator<Item = &str> {
+        let paths = (self.table.iter()).flat_map(|field| [Some(&field.path), field.own_stamp()]);
+        paths.flatten().map(|path| path.as_str())
+    }
+
+    /// What must be read of a document to merge into it.
+    pub fn top_level_names(&self) -> impl Iterator<Item = &CStr> {
+        let paths = (self.table.iter()).flat_map(|field| [Some(&field.path), field.stamp.as_ref()]);
+        let names = paths.flatten().filter_map(|path| path.names.first());
+        let names = self.key_names.iter().chain(names).map(AsRef::as_ref);
+        (names.chain(self.sources.is_on().then_some(BY_SOURCE))).unique()
+    }
+
+    /// What a record that was observed at this time says about one field.
+    pub fn update(&self, row: usize, value: RawBson, observed_at: Option<DateTime>) -> Update {
+        let field = &self.table[row];
+        Update {
+            row,
+            value,
+            stamp: field.stamp.as_ref().and(observed_at),
+            stamp_to_store: field.own_stamp().and(observed_at),
+        }
+    }
+
+    pub fn reads_observed_at(&self) -> bool {
+        self.table.iter().any(|field| field.stamp.is_some())
+    }
+
+    /// Whether text counts as no value, in a field of this type.
+    pub fn is_absent(&self, text: &str, value_type: Option<&ValueType>) -> bool {
+        let text = text.trim_matches(text::is_padding);
+        text.is_empty()
+            || value_type.is_some() && ValueType::is_blank(text)
+            || !self.absent.is_empty()
+                && self
+                    .absent
+                    .iter()
+                    .map(String::as_str)
+                    .contains(&*text::clean(text))
+    }
+
+    pub fn clean_key_part(&self, part: &str) -> String {
+        if self.fold_width {
+            text::clean(&text::fold_width(part)).into()
+        } else {
+            text::clean(part).into()
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! The fields to look for in a file.
+
+use itertools::Itertools;
+
+use crate::decode::{Json, Mapping};
+use crate::merge::sources::BY_SOURCE;
+use crate::merge::{ABBS, NAME, OBSERVED_AT, Rules, ValueType};
+
+/// Where one field is: a column of a table, or a path in a JSON object.
+pub struct Column {
+    /// Alternative titles or paths for the field.
+    pub titles: Vec<String>,
+    pub role: Role,
+    pub value_type: Option<ValueType>,
+    pub is_required: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Text,
+    /// Text, or a list of one.
+    Name,
+    List,
+    /// `abbs`: a list, with a warning if a table has no column for it.
+    ShortNames,
+}
+
+impl Role {
+    pub fn is_list(self) -> bool {
+        matches!(self, Self::List | Self::ShortNames)
+    }
+}
+
+impl Column {
+    pub fn required(title: &str) -> Self {
+        Self {
+            titles: vec![title.into()],
+            role: Role::Text,
+            value_type: None,
+            is_required: true,
+        }
+    }
+
+    /// Each of its titles at which the object has text that is not absent, with that text.
+    pub fn texts<'a>(
+        &'a self,
+        object: &'a Json,
+        rules: &'a Rules,
+    ) -> impl Iterator<Item = (&'a str, &'a str)> {
+        self.titles.iter().filter_map(|path| {
+            let text = object.at(path)?.as_str()?;
+            let is_absent = rules.is_absent(text, self.value_type.as_ref());
+            (!is_absent).then_some((path.as_str(), text))
+        })
+    }
+
+    /// The titles, quoted for an error message.
+    pub fn quoted(&self) -> String {
+        let titles = self.titles.iter();
+        titles.map(|title| format!("{title:?}")).join(" or ")
+    }
+}
+
+/// The columns of all fields, the key's first. The key and the fields in `required` must exist.
+pub fn columns(rules: &Rules, mapping: &Mapping, required: &[&str]) -> Vec<Column> {
+    let column = |field: &str, titles: &[String], role, value_type| Column {
+        titles: titles.to_vec(),
+        role,
+        value_type,
+        is_required: required.contains(&field) || rules.key.iter().any(|part| part == field),
+    };
+    let time = || Some(ValueType::Date(rules.calendar.clone()));
+    let mut columns = Vec::new();
+    for (field, paths) in rules.key.iter().zip(&mapping.key) {
+        let role = match field.as_str() {
+            NAME => Role::Name,
+            _ => Role::Text,
+        };
+        columns.push(column(field, paths, role, None));
+    }
+    for (field, paths) in rules.table.iter().zip(&mapping.table) {
+        let role = match field.path.as_str() {
+            ABBS => Role::ShortNames,
+            _ if field.is_list() => Role::List,
+            _ => Role::Text,
+        };
+        columns.push(column(
+            field.path.as_str(),
+            paths,
+            role,
+            field.value_type.clone(),
+        ));
+        let stamp = field.own_stamp().map(|path| path.as_str());
+        columns.extend(stamp.map(|path| column(path, &[path.into()], Role::Text, time())));
+    }
+    columns.push(column(
+        OBSERVED_AT,
+        &mapping.observed_at,
+        Role::Text,
+        time(),
+    ));
+    // A table keeps only the columns listed here, and a row with `by_source` must be refused.
+    let name = BY_SOURCE.as_str();
+    columns.extend((rules.sources.is_on()).then(|| column(name, &[name.into()], Role::Text, None)));
+    columns
+}

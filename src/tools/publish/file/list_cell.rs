@@ -1,0 +1,95 @@
+//! Lists inside a table's cells.
+
+use super::columns::Role;
+use crate::decode::{Json, json};
+use crate::merge::{Reason, Rejection};
+use crate::text;
+
+const QUOTES: [char; 2] = ['"', '\''];
+
+/// Parses a list in JSON or Python syntax. `None` for plain text, such as `[ST]`. A collection in
+/// any other syntax is rejected, since it would be stored for good as a single value.
+pub fn parse(field: &str, cell: &str, role: Role) -> Result<Option<Json>, Rejection> {
+    if role == Role::Text {
+        return Ok(None);
+    }
+    let parse = || json::parse(cell).or_else(|_| json::parse::<Json>(&python_as_json(cell)));
+    if let Some(Ok(list)) = cell.starts_with('[').then(parse) {
+        return Ok(Some(list)
+            .filter(|list| role.is_list() || list.at("0").and_then(Json::as_str).is_some()));
+    }
+    if !(is_printed_collection(cell) || role.is_list() && is_unquoted_collection(cell)) {
+        return Ok(None);
+    }
+    Err(Reason::Malformed.because(format!(
+        "`{field}` looks like a list, set or tuple in a form that is not read: {}; write it as a \
+         JSON list, as json.dumps(list(value)) does",
+        text::excerpt(cell, 60)
+    )))
+}
+
+/// As in `{'a'}`, `('a',)`, `['a' 'b']`, `[np.str_('a')]` and `array(['a'])`.
+fn is_printed_collection(cell: &str) -> bool {
+    let is_code = |c: char| c.is_ascii_lowercase() || "._ [{(".contains(c);
+    let rest = cell.trim_start_matches(is_code);
+    let opening = cell[..cell.len() - rest.len()].trim_end();
+    // A name such as `("Acme")` has brackets and quotes too.
+    let is_aside = opening.ends_with('(') && !opening.starts_with('[') && !rest.contains(',');
+    let is_opened = opening
+        .trim_end_matches(['u', 'b'])
+        .ends_with(['[', '{', '(']);
+    is_opened && !is_aside && rest.starts_with(QUOTES) && rest.ends_with([']', '}', ')'])
+}
+
+/// PostgreSQL's `{a}`, Java's `[a, b]`, a list that was cut short, or only the name of a type.
+fn is_unquoted_collection(cell: &str) -> bool {
+    let inner = cell.strip_prefix('[').unwrap_or_default().trim_start();
+    cell.starts_with('{') && cell.ends_with('}')
+        || inner.starts_with(QUOTES)
+        || inner.ends_with(']') && inner.contains(',')
+        || ["set()", "()", "[object Object]"].contains(&cell)
+        || cell.starts_with("System.") && cell.ends_with(']')
+}
+
+fn python_as_json(list: &str) -> String {
+    let mut json = String::new();
+    let mut bare = String::new();
+    let mut chars = list.chars();
+    let translate = |bare: &str| bare.replace("None", "null").replace("nan", "null");
+    while let Some(c) = chars.next() {
+        if c != '\'' && c != '"' {
+            bare.extend(Some(c).filter(|c| !c.is_whitespace()));
+            continue;
+        }
+        json.push_str(&translate(std::mem::take(&mut bare).trim_end_matches('u')));
+        match python_string(&mut chars, c) {
+            Some(text) => json.push_str(&Json::from(&*text).to_string()),
+            None => return String::new(),
+        }
+    }
+    json + &translate(&bare)
+}
+
+/// Reads up to the closing `quote`.
+fn python_string(chars: &mut std::str::Chars, quote: char) -> Option<String> {
+    let code = |chars: &mut std::str::Chars, digits| {
+        char::from_u32(u32::from_str_radix(&chars.take(digits).collect::<String>(), 16).ok()?)
+    };
+    let mut text = String::new();
+    loop {
+        text.push(match chars.next()? {
+            c if c == quote => return Some(text),
+            '\\' => match chars.next()? {
+                'n' => '\n',
+                'r' => '\r',
+                't' => '\t',
+                'x' => code(chars, 2)?,
+                'u' => code(chars, 4)?,
+                'U' => code(chars, 8)?,
+                c @ ('\\' | '\'' | '"') => c,
+                _ => return None,
+            },
+            c => c,
+        });
+    }
+}

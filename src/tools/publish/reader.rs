@@ -1,0 +1,201 @@
+//! Turns files into messages.
+
+use std::io::Read;
+
+use anyhow::{anyhow, ensure};
+use encoding_rs::Encoding;
+use itertools::Itertools;
+use mongodb::bson::DateTime;
+
+use super::advice;
+use super::records::{records, unwrap_numbers};
+use super::remarks::Remarks;
+use crate::decode::fields::{self, RecordReader};
+use crate::decode::{Dates, Decoder, Envelope, Json, Mapping};
+use crate::merge::{Field, Record, Rejection};
+use crate::setting_types::FieldPaths;
+use crate::text;
+use crate::tools::publish::file::{self, Column, Role, Row};
+
+/// How the user wants the files read.
+pub struct Choices {
+    /// The mapping of an input, which the other choices override or add to.
+    pub base: Mapping,
+    /// Fields with their paths. Of several for one field, the first that is present wins.
+    pub fields: Vec<(String, String)>,
+    pub root: Option<String>,
+    pub sheet: Option<String>,
+    pub separators: Vec<char>,
+    pub sources: Vec<String>,
+    pub observed_at: Option<String>,
+    pub encoding: Option<&'static Encoding>,
+}
+
+pub struct EncodedRecord {
+    pub record: Record,
+    pub body: Vec<u8>,
+    /// Whether `body` uses the stored field names, because the configured mapping cannot express
+    /// every record.
+    pub is_canonical: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Faults {
+    pub bad_rows: u64,
+    pub bad_files: u64,
+}
+
+/// Reads files into messages, and decodes each as a worker would before passing it on.
+///
+/// A bad row is reported and skipped. MongoDB may still refuse a record that passes here.
+pub struct Reader {
+    choices: Choices,
+    /// Where the fields are in the files.
+    mapping: Mapping,
+    columns: Vec<Column>,
+    default_stamp: Option<DateTime>,
+    /// The workers' decoder, used to validate each message before it is published.
+    worker: Decoder,
+    is_canonical: bool,
+    dates: Dates,
+}
+
+impl Reader {
+    /// Fails only if `choices` are invalid, so the caller can report a usage error.
+    pub fn new(choices: Choices, mut worker: Decoder) -> anyhow::Result<Self> {
+        let rules = &worker.rules;
+        let chosen = choices.fields.iter().map(|(field, _)| field.as_str());
+        let chosen = chosen.unique().collect_vec();
+        let with_paths = |field: &&str| {
+            let ours = choices.fields.iter().filter(|(theirs, _)| theirs == field);
+            (
+                (*field).into(),
+                ours.map(|(_, path)| path.clone()).collect(),
+            )
+        };
+        let paths = FieldPaths(chosen.iter().map(with_paths).collect());
+        let mut mapping = (choices.base.clone()).with(&paths, rules, "the options")?;
+        let sources = choices.sources.iter();
+        (mapping.sources).extend(sources.map(|site| text::clean(site).into()));
+        mapping.root = choices.root.clone().or(mapping.root);
+        ensure!(
+            !mapping.sources.iter().any(String::is_empty),
+            "--source cannot be blank"
+        );
+        let stamp = |time: &str| {
+            fields::stamp("--observed-at", &Json::String(time.into()), rules)
+                .map_err(|bad| anyhow!(bad.detail))
+        };
+        let default_stamp = choices.observed_at.as_deref().map(stamp).transpose()?;
+
+        let is_canonical = !worker.mapping.only_renames(rules);
+        if is_canonical {
+            worker.mapping = Mapping::identity(rules);
+        }
+        // A worker would apply `date_formats` or a pattern again to a date that is sent as text.
+        let has_pattern = |field: &Field| field.value_type.is_some() && field.pattern.is_some();
+        let dates = match rules.calendar.has_formats() || rules.table.iter().any(has_pattern) {
+            true => Dates::Wrapped,
+            false => Dates::Text,
+        };
+        Ok(Self {
+            dates,
+            columns: file::columns(rules, &mapping, &chosen),
+            default_stamp: default_stamp.filter(|_| rules.reads_observed_at()),
+            choices,
+            mapping,
+            worker,
+            is_canonical,
+        })
+    }
+
+    /// Reports and counts bad rows and a bad file. Only an error of `sink` is returned.
+    pub fn read(
+        &self,
+        input: impl Read,
+        faults: &mut Faults,
+        remark: &dyn Fn(String),
+        sink: &mut dyn FnMut(EncodedRecord) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        let options = file::Options {
+            columns: &self.columns,
+            root: self.mapping.root.as_deref(),
+            sheet: self.choices.sheet.as_deref(),
+            encoding: self.choices.encoding,
+            fallback_encoding: self.worker.rules.fallback_encoding,
+            max_row_bytes: self.worker.max_bytes,
+            remark,
+        };
+        let (rules, chosen) = (&self.worker.rules, &self.choices.fields);
+        let mut remarks = Remarks::new(rules, &self.mapping, chosen, remark);
+        let failure = match file::objects(input, &options) {
+            Err(error) => Some(error),
+            Ok(mut rows) => loop {
+                let row = match rows.next().transpose() {
+                    Ok(Some(row)) => row,
+                    end => break end.err().map(Into::into),
+                };
+                let line = row.line;
+                match self.read_row(row, &mut remarks) {
+                    Ok(messages) if messages.is_empty() => remarks.blocked += 1,
+                    Ok(messages) => messages.into_iter().try_for_each(&mut *sink)?,
+                    Err(rejection) => {
+                        remark(format!("line {line}: {rejection}"));
+                        faults.bad_rows += 1;
+                    }
+                }
+            },
+        };
+        remarks.sum_up();
+        if let Some(error) = failure {
+            remark(format!("{error:#}"));
+            faults.bad_files += 1;
+        } else if remarks.rows == 0 {
+            remark("holds no records".into());
+        }
+        Ok(())
+    }
+
+    fn read_row(
+        &self,
+        row: Row<Json>,
+        remarks: &mut Remarks,
+    ) -> Result<Vec<EncodedRecord>, Rejection> {
+        remarks.rows += 1;
+        let rules = &self.worker.rules;
+        let mut object = row.content?;
+        unwrap_numbers(&mut object);
+        if !self.choices.separators.is_empty() {
+            object = file::split_lists(object, &self.columns, &self.choices.separators, rules)?;
+        }
+        remarks.advise(row.line, &object, &self.columns);
+        let mut reader = RecordReader::new(rules, &self.mapping, &|_| None);
+        let records = records(&object, rules, &mut reader, self.default_stamp);
+        let records = records.map_err(|bad| match self.shape_advice(&object) {
+            Some(advice) => bad.reason.because(format!("{}; {advice}", bad.detail)),
+            None => bad,
+        })?;
+        remarks.count(row.line, &reader.tally);
+        if remarks.rows == 1 {
+            remarks.wrapper_advice = self.shape_advice(&object);
+        }
+        records.into_iter().map(|r| self.message(r)).collect()
+    }
+
+    fn shape_advice(&self, object: &Json) -> Option<String> {
+        let name = self.columns.iter().find(|c| c.role == Role::Name)?;
+        advice::on_shape(object, &name.titles).filter(|_| self.mapping.root.is_none())
+    }
+
+    /// Encodes the record, and fails if a worker would reject the body.
+    fn message(&self, record: Record) -> Result<EncodedRecord, Rejection> {
+        let named = record.naming_its_speakers(&self.worker.rules);
+        let body = self.worker.mapping.to_json(&named, self.dates).to_string();
+        (self.worker).decode(body.as_bytes(), Envelope::default(), |_| ())?;
+        Ok(EncodedRecord {
+            record,
+            body: body.into_bytes(),
+            is_canonical: self.is_canonical,
+        })
+    }
+}

@@ -1,0 +1,223 @@
+//! Finds companies that share a value, such as a stock code, and so may be one that was renamed.
+
+use std::cmp::Ordering;
+use std::iter::successors;
+use std::pin::pin;
+
+use futures_util::TryStreamExt;
+use indexmap::IndexMap;
+use itertools::Itertools;
+use mongodb::bson::{DateTime, RawBsonRef, RawDocument, doc};
+use serde::{Deserialize, Serialize};
+
+use super::key;
+use super::sorter::{Sortable, Sorter};
+use crate::merge::stored::{self, Reading};
+use crate::merge::{FieldPath, NAME, Rules, document};
+use crate::store::Store;
+use crate::text;
+use crate::tools::repair::{Progress, SAMPLES, scan};
+
+/// A value that more names than this share is a placeholder or a site's mistake.
+pub const MAX_NAMES: usize = 4;
+/// A longer value identifies nothing.
+const MAX_VALUE_BYTES: usize = 1000;
+/// These bound the memory, and are far more than anyone can review.
+const MAX_RENAMES: usize = 100_000;
+const MAX_RENAME_BYTES: usize = 32 << 20;
+const MAX_CHAIN: usize = 100;
+
+/// A company with one of its values for the field.
+#[derive(Clone, Serialize, Deserialize)]
+struct Holder {
+    /// The value, and then the key's other parts, since a rename merges only if those are equal.
+    shared: Vec<String>,
+    name: String,
+    /// The field's own stamp, the company's latest stamp, and its place in `_id` order.
+    recency: (Option<DateTime>, Option<DateTime>, i64),
+}
+
+impl Sortable for Holder {
+    /// By what is shared, and then the most recent first.
+    fn order(&self, other: &Self) -> Ordering {
+        (&self.shared, other.recency).cmp(&(&other.shared, self.recency))
+    }
+}
+
+pub struct Rename {
+    pub to: String,
+    /// The value that both companies have.
+    pub value: String,
+}
+
+#[derive(Default)]
+pub struct Suggestions {
+    /// By old name. No name leads back to itself.
+    pub renames: IndexMap<String, Rename>,
+    /// Whether any document has a value for the field.
+    pub has_values: bool,
+    /// How many values were left out because over `MAX_NAMES` names share them, and some of them.
+    pub crowded: (u64, Vec<String>),
+    /// Renames left out because they contradict one that another value gave.
+    pub conflicts: u64,
+    /// Renames left out for lack of room.
+    pub overflow: u64,
+    bytes: usize,
+}
+
+/// Names are taken as the corrections leave them, so the result can be added to those.
+pub async fn suggest(
+    store: &Store,
+    path: &FieldPath,
+    progress: &mut impl Progress,
+) -> anyhow::Result<Suggestions> {
+    let rules = &store.rules;
+    progress.begin("reading", Some(store.count().await?));
+    let stamps = rules.table.iter().filter_map(|field| field.own_stamp());
+    let paths = stamps.chain([path]).filter_map(|path| path.names.first());
+    let names = rules.key_names.iter().chain(paths).map(ToString::to_string);
+    let mut documents = pin!(scan::projected(store, doc! {}, names).await?);
+
+    let (mut sorter, mut place) = (Sorter::default(), 0);
+    while let Some((document, _)) = documents.try_next().await? {
+        for holder in holders(&document, place, path, rules) {
+            sorter.push(holder)?;
+        }
+        place += 1;
+        progress.advance(1);
+    }
+    let mut suggestions = Suggestions::default();
+    sorter.sorted()?.process_results(|holders| {
+        for (shared, holders) in &holders.chunk_by(|holder| holder.shared.clone()) {
+            let names = holders.map(|holder| holder.name).unique();
+            suggestions.add(&shared[0], &names.take(MAX_NAMES + 1).collect_vec());
+        }
+    })?;
+    Ok(suggestions)
+}
+
+/// A holder for each value of the field. A company that is blocked, or has no usable key, has none.
+fn holders(
+    document: &RawDocument,
+    place: i64,
+    path: &FieldPath,
+    rules: &Rules,
+) -> impl Iterator<Item = Holder> {
+    let row = (rules.table.iter()).position(|field| field.path.as_str() == path.as_str());
+    let field = row.map(|row| &rules.table[row]);
+    let value = match row.map(|row| stored::read(document, row, rules)) {
+        Some(Reading::Value { value, .. }) => Some(value),
+        Some(_) => None,
+        None => path.get(document).ok().flatten().map(Into::into),
+    };
+    let values = (value.iter()).flat_map(|value| match value.as_raw_bson_ref() {
+        list @ RawBsonRef::Array(_) => document::entries(list).filter_map(as_text).collect(),
+        single => Vec::from_iter(as_text(single)),
+    });
+    let is_usable = |value: &String| {
+        value.len() <= MAX_VALUE_BYTES && !rules.is_absent(value, None) && !text::is_dashes(value)
+    };
+    let values = values.filter(is_usable).collect_vec();
+
+    let stamp = |field| stored::stamp(document, field);
+    let recency = (
+        field.and_then(stamp),
+        rules.table.iter().filter_map(stamp).max(),
+        place,
+    );
+    let key = key::of(document, rules).ok().flatten();
+    values.into_iter().filter_map(move |value| {
+        let mut shared = key.as_ref()?.to_vec();
+        let name = shared.remove(rules.key.iter().position(|part| part == NAME)?);
+        shared.insert(0, value);
+        Some(Holder {
+            shared,
+            name,
+            recency,
+        })
+    })
+}
+
+/// A number equals its digits, since sites send a code either way.
+fn as_text(value: RawBsonRef) -> Option<String> {
+    Some(match value {
+        RawBsonRef::String(value) => text::clean(value).into(),
+        RawBsonRef::Int32(number) => number.to_string(),
+        RawBsonRef::Int64(number) => number.to_string(),
+        RawBsonRef::Double(number) if number.is_finite() => number.to_string(),
+        RawBsonRef::DateTime(time) => time.try_to_rfc3339_string().ok()?,
+        RawBsonRef::ObjectId(id) => id.to_hex(),
+        _ => return None,
+    })
+}
+
+impl Suggestions {
+    /// `names` share `value`, and the most recent comes first.
+    fn add(&mut self, value: &str, names: &[String]) {
+        self.has_values = true;
+        if names.len() > MAX_NAMES {
+            let (count, samples) = &mut self.crowded;
+            *count += 1;
+            samples.extend((samples.len() < SAMPLES).then(|| value.into()));
+        } else if let [to, older @ ..] = names {
+            older.iter().for_each(|from| self.rename(from, to, value));
+        }
+    }
+
+    fn rename(&mut self, from: &str, to: &str, value: &str) {
+        // The last name that the renames so far lead to. A chain that is too long is a conflict.
+        let end = |name| {
+            let next = |name: &&str| Some(self.renames.get(*name)?.to.as_str());
+            let chain = successors(Some(name), next)
+                .take(MAX_CHAIN + 1)
+                .collect_vec();
+            chain.last().copied().filter(|_| chain.len() <= MAX_CHAIN)
+        };
+        match (end(from), end(to)) {
+            (Some(ours), Some(theirs)) if ours == theirs => {}
+            (Some(ours), Some(_)) if ours == from => {
+                if self.renames.len() == MAX_RENAMES || self.bytes > MAX_RENAME_BYTES {
+                    self.overflow += 1;
+                    return;
+                }
+                self.bytes += from.len() + to.len() + value.len();
+                let (to, value) = (to.into(), value.into());
+                self.renames.insert(from.into(), Rename { to, value });
+            }
+            _ => self.conflicts += 1,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::merge::{Correction, Corrections, RecordSettings};
+
+    #[test]
+    fn whatever_is_shared_the_renames_are_valid_corrections() {
+        let rules = RecordSettings::default().validate().unwrap();
+        let (mut random, mut conflicts) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..300 {
+            let mut suggestions = Suggestions::default();
+            let mut names = (0..8).map(|name| name.to_string()).collect_vec();
+            for _ in 0..10 {
+                random.shuffle(&mut names);
+                suggestions.add("value", &names[..random.usize(2..=MAX_NAMES)]);
+            }
+            let rows = suggestions.renames.iter().map(|(from, rename)| {
+                let (field, from, to) = (NAME.into(), from.clone(), Some(rename.to.clone()));
+                Ok(Correction {
+                    line: 2,
+                    field,
+                    from,
+                    to,
+                })
+            });
+            let count = Corrections::new(rows, &rules).unwrap().count();
+            assert!(count > 0 && count == suggestions.renames.len());
+            conflicts += suggestions.conflicts;
+        }
+        assert!(conflicts > 0);
+    }
+}
