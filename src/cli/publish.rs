@@ -16,7 +16,6 @@ use super::output::{self, Format};
 use super::{diff, inputs};
 use crate::amqp::Queue;
 use crate::decode::{self, Dates, Mapping};
-use crate::merge::{ABBS, NAME, SOURCE};
 use crate::settings::Settings;
 use crate::text::counted;
 use crate::tools::publish::{self, Choices, Diff, EncodedRecord, Faults, Reader, Windows};
@@ -59,15 +58,7 @@ pub struct Args {
     /// Say what the records would change in the stored companies, and publish nothing
     #[arg(long)]
     diff: bool,
-    /// An older spelling of --field name=PATH
-    #[arg(long, value_name = "PATH")]
-    name_field: Option<String>,
-    /// An older spelling of --field abbs=PATH
-    #[arg(long, value_name = "PATH")]
-    abbs_field: Option<String>,
-    /// An older spelling of --field source=PATH
-    #[arg(long, value_name = "PATH")]
-    source_field: Option<String>,
+
     #[command(flatten)]
     format: Format,
 }
@@ -87,15 +78,10 @@ impl Args {
             }
             None => &settings.mapping,
         };
-        let flags = [
-            (NAME, &self.name_field),
-            (ABBS, &self.abbs_field),
-            (SOURCE, &self.source_field),
-        ];
-        let flags = (flags.into_iter()).filter_map(|(f, path)| Some((f.into(), path.clone()?)));
+
         Ok(Choices {
             base: base.clone(),
-            fields: flags.chain(self.field.clone()).collect(),
+            fields: self.field.clone(),
             root: self.root.clone(),
             sheet: self.sheet.clone(),
             separators: self.split.iter().flat_map(|text| text.chars()).collect(),

@@ -38,10 +38,7 @@ pub struct AmqpSettings {
     /// An existing exchange to bind the queue to.
     #[serde(deserialize_with = "setting_types::optional")]
     exchange: Option<String>,
-    /// The key that binds the queue to `exchange`. By default, the queue's name.
-    #[serde(deserialize_with = "setting_types::optional")]
-    routing_key: Option<String>,
-    /// The list form of `routing_key`.
+    /// The keys that bind the queue to `exchange`. By default, the queue's name.
     #[serde(deserialize_with = "setting_types::list")]
     routing_keys: Vec<String>,
     /// The URL of RabbitMQ's management API, used to read unacked counts and policies.
@@ -153,7 +150,7 @@ fn binding(
     }
     let keys = keys
         .into_iter()
-        .map(|key| name(&format!("{section}.routing_key"), key));
+        .map(|key| name(&format!("{section}.routing_keys"), key));
     let exchange = name(&format!("{section}.exchange"), exchange)?;
     Ok(Some((exchange, keys.collect::<Result<_, _>>()?)))
 }
@@ -171,17 +168,13 @@ impl AmqpSettings {
             Some("quorum") => true,
             Some(other) => bail!("amqp.queue_type must be classic or quorum, not {other:?}"),
         };
-        ensure!(
-            self.routing_key.is_none() || self.routing_keys.is_empty(),
-            "set amqp.routing_key or amqp.routing_keys, not both"
-        );
-        let keys = self.routing_key.iter().chain(&self.routing_keys).cloned();
+        let keys = self.routing_keys.clone();
         Ok(Broker {
             access: self.access()?,
             queue: name("amqp.queue", queue.clone())?,
             dead_queue: name("amqp.dead_queue", dead_queue)?,
             quorum,
-            binding: binding("amqp", &queue, self.exchange.clone(), keys.collect())?,
+            binding: binding("amqp", &queue, self.exchange.clone(), keys)?,
             settings: Arc::new(self),
         })
     }
