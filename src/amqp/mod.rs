@@ -1,21 +1,27 @@
 //! RabbitMQ. The only user of lapin.
 
+mod check;
 mod connection;
-mod consuming;
-mod dead;
-mod diagnosis;
+mod dead_letter;
 mod error;
+mod management;
+mod message;
 mod publisher;
+mod queue_info;
+mod settings;
+mod spool;
+mod subscription;
+mod sweep;
+mod topology;
 
 pub use connection::Connection;
-pub use connection::settings::{AmqpSettings, Broker};
-pub use connection::topology::{Queue, QueueState};
-pub use consuming::message::{Content, Message};
-pub use consuming::origin::Trace;
-pub use consuming::spool::Spool;
-pub use consuming::subscription::{Receipt, Subscription};
-pub use dead::letter::{DeadLetter, Reject};
-pub use dead::sweep::{Disposal, sweep};
-pub use diagnosis::queue_info::QueueInfo;
+pub use dead_letter::{DeadLetter, Reject};
 pub use error::Error;
+pub use message::{Content, Message, Trace};
 pub use publisher::{Outgoing, Publisher, WINDOW_BYTES};
+pub use queue_info::QueueInfo;
+pub use settings::{AmqpSettings, Broker};
+pub use spool::Spool;
+pub use subscription::{Receipt, Subscription};
+pub use sweep::{Disposal, sweep};
+pub use topology::{Queue, QueueState};

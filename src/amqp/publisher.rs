@@ -8,8 +8,8 @@ use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
 use lapin::types::{FieldTable, ShortString};
 use lapin::{BasicProperties, Channel};
 
-use super::consuming::message::CANONICAL;
 use super::error::{PRECONDITION_FAILED, in_time};
+use super::message::CANONICAL;
 use super::{Broker, Connection, Content, Error, Queue};
 
 /// Roughly the most bytes to pass to one call of `publish`, since lapin copies them all.

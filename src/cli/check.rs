@@ -3,9 +3,9 @@ use std::process::ExitCode;
 use itertools::Itertools;
 use serde_json::json;
 
-use super::exit::success_if;
 use super::other_rules::ReplicaRules;
 use super::output::{Format, printable};
+use super::success_if;
 use crate::daemon::Input;
 use crate::finding::{Finding, Status};
 use crate::lock::Locks;

@@ -5,17 +5,15 @@ use base64::prelude::*;
 use indexmap::IndexMap;
 use serde_json::json;
 
-use super::exit::Usage;
-use super::inputs;
-use super::locking::exclusively;
+use super::Usage;
+use super::lock::exclusively;
 use super::output::{self, Format, printable, printable_lines};
 use crate::amqp::{self, DeadLetter, Disposal, Queue};
 use crate::daemon::Input;
 use crate::decode::Decoder;
 use crate::merge::Rejection;
 use crate::settings::Settings;
-use crate::text;
-use crate::text::counted;
+use crate::text::{self, counted};
 
 const MAX_SUMMARY_ROWS: usize = 1000;
 const SHOWN_BODY_BYTES: usize = 400;
@@ -148,7 +146,7 @@ async fn sweep(
     mut visit: impl AsyncFnMut(&Input, &DeadLetter) -> anyhow::Result<()>,
 ) -> anyhow::Result<u64> {
     for name in &choice.input {
-        inputs::named(&settings.inputs, name).map_err(Usage)?;
+        settings.input(name).map_err(Usage)?;
     }
     let (mut count, limit) = (0, choice.limit.unwrap_or(u64::MAX));
     for input in settings

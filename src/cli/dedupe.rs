@@ -4,9 +4,8 @@ use anyhow::anyhow;
 use indicatif::ProgressBar;
 use serde_json::json;
 
-use super::exit::Usage;
 use super::output::{Format, printable};
-use super::{rewriting, suggest};
+use super::{Usage, rewriting, suggest};
 use crate::settings::Settings;
 use crate::text::counted;
 use crate::tools::publish::file::corrections;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use anyhow::Context;
 use serde_json::json;
 
-use super::exit::success_if;
 use super::output::Format;
+use super::success_if;
 use crate::settings::Settings;
 
 const DEADLINE: Duration = Duration::from_secs(4);

@@ -4,11 +4,8 @@ mod check;
 mod dead;
 mod dedupe;
 mod diff;
-mod exit;
 mod health;
-mod inputs;
 mod lock;
-mod locking;
 mod other_rules;
 mod output;
 mod publish;
@@ -24,10 +21,13 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use self::exit::{Usage, success_if};
 use crate::daemon;
 use crate::settings::Settings;
 use crate::tools::publish::file::workbook;
+
+mod exit {
+    pub(super) use super::Usage;
+}
 
 #[derive(Parser)]
 #[command(version, about, after_help = SETTINGS_HELP)]
@@ -168,4 +168,13 @@ async fn run(settings: Settings) -> ExitCode {
         tracing::error!("{error:#}");
     }
     success_if(outcome.is_ok())
+}
+
+/// An error in the arguments or the settings, which exits 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
+struct Usage(anyhow::Error);
+
+fn success_if(success: bool) -> ExitCode {
+    ExitCode::from(u8::from(!success))
 }

@@ -11,9 +11,8 @@ use serde_json::json;
 use tokio::runtime::Handle;
 use tokio::task::block_in_place;
 
-use super::exit::{Usage, success_if};
 use super::output::{self, Format};
-use super::{diff, inputs};
+use super::{Usage, diff, success_if};
 use crate::amqp::Queue;
 use crate::decode::{self, Dates, Mapping};
 use crate::settings::Settings;
@@ -73,7 +72,7 @@ impl Args {
     fn choices(&self, settings: &Settings) -> anyhow::Result<Choices> {
         let base = match &self.input {
             Some(name) => {
-                let input = inputs::named(&settings.inputs, name).context("--input")?;
+                let input = settings.input(name).context("--input")?;
                 &input.mapping
             }
             None => &settings.mapping,

@@ -4,7 +4,7 @@ use indicatif::ProgressBar;
 use itertools::Itertools;
 use serde_json::{Value, json};
 
-use super::locking::exclusively;
+use super::lock::exclusively;
 use super::other_rules::ReplicaRules;
 use super::output;
 use crate::settings::Settings;

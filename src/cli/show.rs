@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 use itertools::Itertools;
 use serde_json::json;
 
-use super::exit::Usage;
+use super::Usage;
 use super::output::{Format, printable};
 use super::why::Why;
 use crate::merge::sources::BY_SOURCE;

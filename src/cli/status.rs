@@ -7,9 +7,9 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::exit::{Usage, success_if};
 use super::other_rules::ReplicaRules;
 use super::output::{self, Format, printable_lines};
+use super::{Usage, success_if};
 use crate::amqp::{self, Connection, Queue};
 use crate::daemon::Input;
 use crate::settings::Settings;

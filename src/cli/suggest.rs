@@ -7,7 +7,7 @@ use indicatif::ProgressBar;
 use itertools::Itertools;
 use serde_json::json;
 
-use super::exit::Usage;
+use super::Usage;
 use super::output::{self, Format, printable};
 use crate::merge::{FieldPath, NAME};
 use crate::settings::Settings;

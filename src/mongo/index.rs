@@ -1,4 +1,4 @@
-//! Finds and builds unique indexes.
+//! Finds and builds unique indexes, and keeps comparisons exact whatever the default collation.
 
 use std::time::Duration;
 
@@ -52,6 +52,18 @@ pub fn unique_index_name(fields: &[impl AsRef<str>]) -> String {
 }
 
 impl Mongo {
+    pub async fn default_collation(
+        &self,
+        collection: &str,
+        deadline: Duration,
+    ) -> Result<DefaultCollation, Error> {
+        match self.indexes(collection, deadline).await {
+            // A view, or a user who may only read. Naming the collation is right in any case.
+            Err(Error::Server { .. }) => Ok(DefaultCollation::Other),
+            indexes => Ok(DefaultCollation::among(&indexes?)),
+        }
+    }
+
     pub async fn indexes(&self, collection: &str, deadline: Duration) -> Result<Vec<Index>, Error> {
         let command = doc! {"listIndexes": collection};
         match self.list(command, deadline).await {
@@ -146,5 +158,31 @@ impl Mongo {
             .into_iter()
             .filter_map(|mut group| group.remove("_id"));
         Ok(Some(keys.join(", ")).filter(|samples| !samples.is_empty()))
+    }
+}
+
+/// How a collection compares text unless a statement says otherwise. A command names a collation
+/// only for `Other`, because some servers that speak MongoDB's protocol refuse the option.
+#[derive(Clone, Copy, PartialEq)]
+pub enum DefaultCollation {
+    Simple,
+    Other,
+}
+
+impl DefaultCollation {
+    /// The index on `_id` always has the collection's collation.
+    pub fn among(indexes: &[Index]) -> Self {
+        match indexes.iter().any(|i| i.collated && i.is_on(&["_id"])) {
+            true => Self::Other,
+            false => Self::Simple,
+        }
+    }
+
+    /// Makes a command, a statement or an index compare text byte by byte.
+    pub fn make_simple(self, mut statement: Document) -> Document {
+        if self == Self::Other {
+            statement.insert("collation", doc! {"locale": "simple"});
+        }
+        statement
     }
 }

@@ -3,7 +3,6 @@
 mod bulk;
 mod cause;
 mod client;
-mod collation;
 mod durable;
 mod error;
 mod index;
@@ -12,8 +11,7 @@ mod url;
 
 pub use bulk::{ItemError, Verb, Written};
 pub use client::{Mongo, WRITE_DEADLINE};
-pub use collation::DefaultCollation;
 pub use durable::{Topology, has_cluster_time};
 pub use error::{DUPLICATE_KEY, Error, OBJECT_TOO_LARGE, UNAUTHORIZED};
-pub use index::{Index, unique_index_name};
+pub use index::{DefaultCollation, Index, unique_index_name};
 pub use settings::{MongoConfig, MongoSettings};

@@ -1,10 +1,7 @@
-//! Connects to a node of the broker, and declares an input's queues.
+//! Connects to a node of the broker.
 
 mod sanitize;
-pub mod settings;
 mod stream;
-pub mod topology;
-mod transport;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -43,7 +40,7 @@ impl Connection {
             let address = format!("{}:{}", node.authority.host, node.authority.port);
             (
                 address,
-                in_time(transport::connect(node.clone(), access.tls.clone(), role)).await,
+                in_time(stream::connect(node.clone(), access.tls.clone(), role)).await,
             )
         };
         let mut attempts = FuturesUnordered::new();

@@ -3,16 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::State;
-use axum::http::StatusCode;
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router, middleware};
+use axum::{Json, Router};
+use secrecy::ExposeSecret;
 use serde_json::{Value, json};
+use subtle::ConstantTimeEq;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio_util::sync::CancellationToken;
 
-use super::request::{Acquire, Body, Release, Renew, millis};
-use super::{ApiError, HttpConfig, access};
+use super::HttpConfig;
+use super::request::{Acquire, ApiError, Body, Release, Renew, millis};
 use crate::lock::{self, Attempt, Claim, DEFAULT_TTL, Lease, Locks, TTLS};
 
 const MAX_WAIT: Duration = Duration::from_mins(5);
@@ -35,7 +39,7 @@ struct Service {
 
 pub fn routes(locks: Locks, config: HttpConfig, stop: CancellationToken) -> Router {
     // Each of the three limits is at most a quarter of the connections, leaving one for probes.
-    let most = super::server::max_connections() / 4;
+    let most = super::max_connections() / 4;
     let places = |count: usize| Arc::new(Semaphore::new(count.min(most)));
     let service = Service {
         locks,
@@ -52,10 +56,7 @@ pub fn routes(locks: Locks, config: HttpConfig, stop: CancellationToken) -> Rout
         .method_not_allowed_fallback(async || {
             ApiError::new(StatusCode::METHOD_NOT_ALLOWED, "wrong method")
         })
-        .route_layer(middleware::from_fn_with_state(
-            Arc::new(config),
-            access::authorize,
-        ))
+        .route_layer(middleware::from_fn_with_state(Arc::new(config), authorize))
         .with_state(Arc::new(service))
 }
 
@@ -143,4 +144,37 @@ async fn release(State(service): State<Arc<Service>>, Body(request): Body<Releas
 async fn list(State(service): State<Arc<Service>>) -> Answer {
     let _place = enter(&service.tries)?;
     Ok(Json(json!({"locks": service.locks.list().await?})))
+}
+
+/// Decides who may use the lock routes.
+async fn authorize(
+    State(config): State<Arc<HttpConfig>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    let is_local = config
+        .listen
+        .is_some_and(|address| address.ip().is_loopback());
+    match config.token() {
+        None if !is_local => {
+            let why = "set http.token: the lock routes are closed while listening beyond loopback";
+            ApiError::new(StatusCode::FORBIDDEN, why).into_response()
+        }
+        Some(token) if !bool::from(bearer(&request).ct_eq(token.expose_secret().as_bytes())) => {
+            let error = ApiError::new(
+                StatusCode::UNAUTHORIZED,
+                "send http.token as a bearer token",
+            );
+            ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response()
+        }
+        _ => next.run(request).await,
+    }
+}
+
+fn bearer(request: &Request) -> &[u8] {
+    let value = request.headers().get(header::AUTHORIZATION);
+    match value.and_then(|value| value.as_bytes().split_at_checked("Bearer ".len())) {
+        Some((scheme, token)) if scheme.eq_ignore_ascii_case(b"Bearer ") => token.trim_ascii(),
+        _ => b"",
+    }
 }

@@ -1,15 +1,16 @@
-//! The bodies of lock requests.
+//! The bodies of lock requests, and of the errors that answer them.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use axum::Json;
 use axum::extract::{FromRequest, Request};
 use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::ApiError;
 use crate::lock::{self, MAX_TEXT_BYTES};
 
 const MAX_BODY_BYTES: usize = 4096;
@@ -107,5 +108,25 @@ impl<S: Sync, T: LockRequest> FromRequest<S> for Body<T> {
         serde_path_to_error::deserialize(Value::from(fields))
             .map(Self)
             .map_err(bad)
+    }
+}
+
+/// An error response, whose JSON body has an `error` field.
+pub struct ApiError(StatusCode, Value);
+
+impl ApiError {
+    pub fn new(status: StatusCode, why: impl ToString) -> Self {
+        Self(status, json!({"error": why.to_string()}))
+    }
+
+    pub fn conflict(why: &str, mut facts: Value) -> Self {
+        facts["error"] = why.into();
+        Self(StatusCode::CONFLICT, facts)
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.0, Json(self.1)).into_response()
     }
 }

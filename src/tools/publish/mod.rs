@@ -1,11 +1,9 @@
 //! What `publish` does: reads files into messages that the workers will accept, and sends them,
 //! or says what they would change.
 
-mod advice;
 mod diff;
 pub mod file;
 mod reader;
-mod records;
 mod remarks;
 mod sender;
 

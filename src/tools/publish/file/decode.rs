@@ -6,8 +6,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
-use super::options::Options;
-use super::peek::{SAMPLE_BYTES, peek};
+use super::{Options, SAMPLE_BYTES, peek};
 use crate::decode::detect;
 use crate::text;
 

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use super::row::{Row, too_large};
+use super::{Row, too_large};
 
 pub struct Lines<R> {
     input: BufReader<R>,

@@ -5,30 +5,26 @@ mod columns;
 pub mod corrections;
 mod csv;
 mod decode;
+mod header;
 mod json;
 mod lines;
-mod list_cell;
-mod options;
-mod peek;
-mod row;
-mod split;
+mod lists;
 mod table;
 mod unsupported;
 pub mod workbook;
 
-use std::io::{self, Read};
+use std::io::{self, Cursor, Read};
 
 use anyhow::bail;
+use encoding_rs::Encoding;
 use flate2::read::MultiGzDecoder;
 
-pub use self::columns::{Column, Role, columns};
-pub use self::options::Options;
-use self::peek::{SAMPLE_BYTES, peek};
-use self::row::Objects;
-pub use self::row::Row;
-pub use self::split::split_lists;
 use self::workbook::Content;
-use crate::decode::GZIP_MAGIC;
+use crate::decode::{GZIP_MAGIC, Json};
+use crate::merge::{Reason, Rejection};
+
+pub use self::columns::{Column, Role, columns};
+pub use self::lists::split_lists;
 
 const MAGIC_BYTES: u64 = 16;
 
@@ -110,4 +106,48 @@ fn requiring<'a>(columns: &'a [Column], mut rows: Objects<'a>) -> Objects<'a> {
         };
         row.or_else(|| unseen.pop().map(complaint))
     }))
+}
+
+pub struct Options<'a> {
+    pub columns: &'a [Column],
+    /// The path to the records of a JSON file.
+    pub root: Option<&'a str>,
+    pub sheet: Option<&'a str>,
+    pub encoding: Option<&'static Encoding>,
+    pub fallback_encoding: Option<&'static Encoding>,
+    pub max_row_bytes: usize,
+    /// Called with each guess or warning that the user should see.
+    pub remark: &'a dyn Fn(String),
+}
+
+pub struct Row<T> {
+    /// The line on which the row starts, or in a workbook the row's number.
+    pub line: u64,
+    pub content: Result<T, Rejection>,
+}
+
+/// An I/O error is a fault of the whole file, and not of one row.
+pub type Objects<'a> = Box<dyn Iterator<Item = io::Result<Row<Json>>> + 'a>;
+
+fn too_large(max_bytes: usize) -> Rejection {
+    Reason::TooLarge.because(format!(
+        "the row is over worker.max_message_bytes ({max_bytes})"
+    ))
+}
+
+fn row_text(bytes: &[u8]) -> Result<&str, Rejection> {
+    str::from_utf8(bytes).map_err(|_| {
+        Reason::Malformed
+            .because("the row has bytes that do not fit the file's charset; see --encoding")
+    })
+}
+
+/// How much of a file is enough to tell its layout.
+const SAMPLE_BYTES: u64 = 64 * 1024;
+
+/// The first bytes of `input`, and a reader that still starts with them.
+fn peek(mut input: impl Read, count: u64) -> io::Result<(Vec<u8>, impl Read)> {
+    let mut head = Vec::new();
+    input.by_ref().take(count).read_to_end(&mut head)?;
+    Ok((head.clone(), Cursor::new(head).chain(input)))
 }

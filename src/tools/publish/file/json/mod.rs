@@ -1,6 +1,5 @@
 //! Splits JSON files into rows before parsing them, so that a broken row affects no other.
 
-mod body_paths;
 mod root;
 mod scanner;
 
@@ -10,11 +9,10 @@ use itertools::Itertools;
 
 use self::root::Walker;
 use self::scanner::Scanner;
+use super::columns::Column;
 use super::lines::Lines;
-use super::options::Options;
-use super::row::{Objects, Row, row_text};
-use super::unsupported;
-use crate::decode::{Json, json};
+use super::{Objects, Options, Row, row_text, unsupported};
+use crate::decode::{BODY, Json, fields, json};
 use crate::merge::{Reason, Rejection};
 use crate::text;
 
@@ -66,7 +64,7 @@ pub fn layout(sample: &str, has_root: bool) -> Option<Layout> {
 }
 
 pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> Objects<'a> {
-    let (max_bytes, outside) = (options.max_row_bytes, body_paths::paths(options.columns));
+    let (max_bytes, outside) = (options.max_row_bytes, body_paths(options.columns));
     // The value of an `@body` path may follow the records, so their top-level value is read whole.
     let has_body_paths = !outside.is_empty();
     let rows: Box<dyn Iterator<Item = _>> = match (options.root, layout) {
@@ -95,7 +93,7 @@ pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> 
         Some(Row { line, content })
     });
     if has_body_paths {
-        let records = move |row| body_paths::rows(row, options.root, &outside);
+        let records = move |row| rows_with_body_paths(row, options.root, &outside);
         return Box::new(values.map_ok(records).flatten_ok());
     }
     Box::new(values.map_ok(entries).flatten_ok())
@@ -142,4 +140,38 @@ fn next_free(
         }
         scanner.advance();
     }
+}
+
+/// The paths that start with `@body.`, which read from the JSON value that holds the records.
+fn body_paths(columns: &[Column]) -> Vec<&str> {
+    let titles = columns.iter().flat_map(|column| &column.titles);
+    (titles.map(String::as_str))
+        .filter(|path| path.starts_with(BODY))
+        .collect()
+}
+
+/// A row for each record in a top-level value. The value at each of `paths` is copied into the
+/// record as a field named after the path, so that later steps need not know of `@body`.
+fn rows_with_body_paths(
+    Row { line, content }: Row<Json>,
+    root: Option<&str>,
+    paths: &[&str],
+) -> impl Iterator<Item = Row<Json>> + use<> {
+    let mut outside = Vec::new();
+    let objects = content.and_then(|body| {
+        let select = |path: &&str| {
+            let value = body.select(path.strip_prefix(BODY)?)?;
+            Some((Box::from(*path), value.into_owned()))
+        };
+        outside.extend(paths.iter().filter_map(select));
+        Ok(fields::objects(&body, root)?.0.cloned().collect_vec())
+    });
+    std::iter::once(objects).flatten_ok().map(move |object| {
+        // Of two fields with one name the last counts, so the record's own wins.
+        let content = object.map(|object| match object {
+            Json::Object(own) => Json::Object(outside.iter().cloned().chain(own).collect()),
+            other => other,
+        });
+        Row { line, content }
+    })
 }

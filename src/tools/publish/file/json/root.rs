@@ -7,7 +7,7 @@ use super::scanner::Scanner;
 use crate::decode::json;
 use crate::merge::{Reason, Rejection};
 use crate::text;
-use crate::tools::publish::file::row::Row;
+use crate::tools::publish::file::Row;
 
 const MAX_LISTING_BYTES: usize = 300;
 

@@ -4,7 +4,7 @@ use std::io::{self, BufReader, Read};
 use std::iter::Peekable;
 
 use crate::decode::json::StringTracker;
-use crate::tools::publish::file::row::{Row, too_large};
+use crate::tools::publish::file::{Row, too_large};
 
 pub struct Scanner<R: Read> {
     bytes: Peekable<io::Bytes<BufReader<R>>>,

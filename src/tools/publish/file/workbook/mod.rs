@@ -5,8 +5,6 @@
 //! system limits. That also contains its panics on damaged files.
 
 pub mod child;
-mod formats;
-mod item;
 mod sheet;
 
 use std::io::{self, BufRead, BufReader, Read};
@@ -15,13 +13,12 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use anyhow::{Context, ensure};
 use itertools::Itertools;
 
-pub use self::formats::Request;
-use self::item::Item;
-use super::options::Options;
-use super::row::{Objects, Row, too_large};
-use super::table;
-use super::table::cell::Cell;
-use super::table::header::{self, Header, MAX_TITLE_ROWS};
+use self::child::Item;
+use super::header::{self, Header, MAX_TITLE_ROWS};
+use super::table::{self, Cell};
+use super::{Objects, Options, Row, too_large};
+
+pub use self::child::Request;
 
 /// The hidden command that runs `child::run`.
 pub const COMMAND: &str = "open-workbook";
@@ -36,7 +33,7 @@ pub enum Content<'a> {
 
 /// A zip archive, as `.xlsx` and `.ods` files are, or the container of an `.xls` file.
 pub fn has_magic(magic: &[u8]) -> bool {
-    magic.starts_with(formats::ZIP_MAGIC) || magic.starts_with(b"\xd0\xcf\x11\xe0")
+    magic.starts_with(child::ZIP_MAGIC) || magic.starts_with(b"\xd0\xcf\x11\xe0")
 }
 
 pub fn open<'a>(input: impl Read, options: &'a Options) -> anyhow::Result<Content<'a>> {
@@ -51,7 +48,7 @@ pub fn open<'a>(input: impl Read, options: &'a Options) -> anyhow::Result<Conten
             let content = cells.ok_or_else(|| too_large(options.max_row_bytes));
             Ok(Row { line, content })
         }
-        _ => Err(io::Error::other(formats::DAMAGED)),
+        _ => Err(io::Error::other(child::DAMAGED)),
     });
     below_header(rows, options).map(Content::Sheet)
 }
@@ -136,7 +133,7 @@ impl Read for ChildOutput {
         }
         match self.child.wait()?.code() {
             Some(0) => Ok(0),
-            Some(_) => Err(io::Error::other(formats::DAMAGED)),
+            Some(_) => Err(io::Error::other(child::DAMAGED)),
             None => Err(io::Error::other(format!(
                 "the workbook takes over {} MiB of memory; save the sheet as CSV",
                 child::MAX_MEMORY_MIB

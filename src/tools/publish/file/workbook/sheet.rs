@@ -3,8 +3,8 @@
 use anyhow::ensure;
 use calamine::{Data, ExcelDateTime};
 
-use super::item::{Item, Sink};
-use crate::tools::publish::file::table::cell::{Cell, Fault, Kind};
+use super::child::{Item, Sink};
+use crate::tools::publish::file::table::{Cell, Fault, Kind};
 
 /// A workbook keeps 15 digits of a number.
 const FIRST_ROUNDED: f64 = 1e15;

@@ -62,17 +62,17 @@ pub struct AmqpSettings {
 pub struct Broker {
     settings: Arc<AmqpSettings>,
     /// The values read at start. New connections use `current_access`.
-    pub(in crate::amqp) access: Access,
-    pub(in crate::amqp) queue: ShortString,
-    pub(in crate::amqp) dead_queue: ShortString,
-    pub(in crate::amqp) quorum: bool,
+    pub(super) access: Access,
+    pub(super) queue: ShortString,
+    pub(super) dead_queue: ShortString,
+    pub(super) quorum: bool,
     /// An exchange and the routing keys.
-    pub(in crate::amqp) binding: Option<(ShortString, Vec<ShortString>)>,
+    pub(super) binding: Option<(ShortString, Vec<ShortString>)>,
 }
 
 /// The URLs and certificates. They can come from files that are replaced while the process runs.
 #[derive(Clone)]
-pub(in crate::amqp) struct Access {
+pub(super) struct Access {
     pub nodes: Vec<AMQPUri>,
     pub tls: OwnedTLSConfig,
     pub management: Option<Url>,
@@ -81,7 +81,7 @@ pub(in crate::amqp) struct Access {
 impl Broker {
     /// Rereads the files, to pick up rotated secrets. If any is missing, invalid or a pipe, returns
     /// the values read at start.
-    pub(in crate::amqp) fn current_access(&self) -> Access {
+    pub(super) fn current_access(&self) -> Access {
         let AmqpSettings {
             url_file,
             management_url_file,

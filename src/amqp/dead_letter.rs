@@ -8,10 +8,9 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 use uuid::Uuid;
 
-use crate::amqp::consuming::message::{encode, text_of};
-use crate::amqp::consuming::origin::{ORIGIN, REPLAY_ID};
-use crate::amqp::publisher::PERSISTENT;
-use crate::amqp::{Content, Error, Message, Outgoing, Publisher, Queue, Receipt, Trace};
+use super::message::{ORIGIN, REPLAY_ID, encode, text_of};
+use super::publisher::PERSISTENT;
+use super::{Content, Error, Message, Outgoing, Publisher, Queue, Receipt, Trace};
 use crate::merge::Rejection;
 use crate::text;
 

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::cell::Cell;
+use super::columns::Column;
+use super::table::Cell;
 use crate::text;
-use crate::tools::publish::file::columns::Column;
 
 /// How many leading rows are searched for the header.
 pub const MAX_TITLE_ROWS: usize = 50;

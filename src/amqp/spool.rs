@@ -53,13 +53,13 @@ impl Spool {
         self.disk.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(in crate::amqp) fn reserve_memory(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+    pub(super) fn reserve_memory(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
         let permits = bytes.try_into().ok()?;
         self.memory.clone().try_acquire_many_owned(permits).ok()
     }
 
     /// Does blocking I/O, so call it off the async threads.
-    pub(in crate::amqp) fn write(self: &Arc<Self>, bytes: &[u8]) -> io::Result<Extent> {
+    pub(super) fn write(self: &Arc<Self>, bytes: &[u8]) -> io::Result<Extent> {
         let extent = self.allocate(bytes.len())?;
         for (offset, part) in extent.parts() {
             extent.file.write_all_at(&bytes[part], offset)?;

@@ -10,9 +10,9 @@ use lapin::options::{BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, B
 use lapin::types::{FieldTable, ShortString};
 use lapin::{Acker, Channel, Consumer};
 
+use super::error::in_time;
 use super::message::Route;
-use crate::amqp::error::in_time;
-use crate::amqp::{Connection, Content, Error, Message, QueueInfo, Spool};
+use super::{Connection, Content, Error, Message, QueueInfo, Spool};
 
 /// One consumer on one channel of the work queue.
 ///
@@ -52,7 +52,7 @@ impl Receipt {
 
 /// Acks the receipts before `first_unsettled` with one multiple-ack, and the others one by one.
 /// Fewer frames are safer: a quorum queue can lose the last of many acks when the channel closes.
-pub(in crate::amqp) async fn ack_all(
+pub(super) async fn ack_all(
     receipts: Vec<Receipt>,
     first_unsettled: Option<u64>,
 ) -> Result<(), Error> {
@@ -67,7 +67,7 @@ pub(in crate::amqp) async fn ack_all(
     Ok(())
 }
 
-pub(in crate::amqp) async fn consume(
+pub(super) async fn consume(
     channel: &Channel,
     queue: &ShortString,
     prefetch: u16,
@@ -98,7 +98,7 @@ impl Connection {
     }
 
     /// Takes a delivery over from lapin, which lets the next ones be read.
-    pub(in crate::amqp) async fn keep(
+    pub(super) async fn keep(
         &self,
         delivery: Delivery,
         spool: &Arc<Spool>,

@@ -10,8 +10,8 @@ use serde_json::Value;
 use ureq::tls::{Certificate, PemItem, RootCerts, TlsConfig, parse_pem};
 use url::Url;
 
-use crate::amqp::connection::settings::Access;
-use crate::amqp::{Broker, Error, Queue, QueueInfo};
+use super::settings::Access;
+use super::{Broker, Error, Queue, QueueInfo};
 
 /// Short, because every new subscription waits for up to two such requests.
 const DEADLINE: Duration = Duration::from_secs(3);

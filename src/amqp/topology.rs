@@ -3,8 +3,8 @@
 use lapin::options::{QueueBindOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
-use crate::amqp::error::{ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, in_time};
-use crate::amqp::{Broker, Connection, Error};
+use super::error::{ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, in_time};
+use super::{Broker, Connection, Error};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Queue {
@@ -77,7 +77,7 @@ impl Connection {
     }
 
     /// The arguments with which we declare a missing queue.
-    pub(in crate::amqp) fn arguments(&self, queue: Queue) -> FieldTable {
+    pub(super) fn arguments(&self, queue: Queue) -> FieldTable {
         let mut arguments = FieldTable::default();
         if queue == Queue::Dead || self.broker.quorum {
             arguments.insert(
@@ -91,7 +91,7 @@ impl Connection {
     }
 
     /// Whether an existing queue has the arguments that we would give it.
-    pub(in crate::amqp) async fn is_ours(&self, queue: Queue) -> bool {
+    pub(super) async fn is_ours(&self, queue: Queue) -> bool {
         let options = QueueDeclareOptions::durable();
         self.declare(queue, options, self.arguments(queue))
             .await
@@ -99,7 +99,7 @@ impl Connection {
     }
 
     /// Uses a new channel, because a refused declare closes its channel.
-    pub(in crate::amqp) async fn declare(
+    pub(super) async fn declare(
         &self,
         queue: Queue,
         options: QueueDeclareOptions,

@@ -9,8 +9,8 @@ use lapin::options::{
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 use lapin::{BasicProperties, ExchangeKind};
 
-use crate::amqp::error::{ACCESS_REFUSED, NOT_FOUND, in_time};
-use crate::amqp::{Broker, Connection, Error, Queue};
+use super::error::{ACCESS_REFUSED, NOT_FOUND, in_time};
+use super::{Broker, Connection, Error, Queue};
 use crate::finding::Finding;
 use crate::text::counted;
 
@@ -169,7 +169,7 @@ impl Connection {
     }
 
     /// What would stop a publish: an alarm, or a missing permission. Publishes nothing.
-    pub(in crate::amqp) async fn publishing_hindrance(&self) -> Option<Error> {
+    pub(super) async fn publishing_hindrance(&self) -> Option<Error> {
         // Uses a separate connection, because an alarm blocks any connection that publishes.
         let attempt = async {
             Self::open(&self.broker, "check")

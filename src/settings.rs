@@ -1,11 +1,11 @@
 //! All settings, validated together before any command runs.
 
-mod layers;
-
 use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow, bail};
+use config::{Config, ConfigError, Environment, File, FileFormat};
 use indexmap::IndexMap;
+use itertools::Itertools;
 use serde::Deserialize;
 
 use crate::amqp::{AmqpSettings, Broker};
@@ -15,6 +15,7 @@ use crate::daemon::{Input, InputSettings, WorkerSettings};
 use crate::decode::{Decoder, Mapping};
 use crate::merge::{RecordSettings, Rules};
 use crate::mongo::{MongoConfig, MongoSettings};
+use crate::setting_types::read_text;
 use crate::store::Store;
 use crate::tools::publish::file::corrections;
 
@@ -48,7 +49,7 @@ pub struct Settings {
 
 impl Settings {
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
-        let sections: Sections = layers::load(file)?;
+        let sections = load_layers(file)?;
         let fields = sections.record.fields.clone();
         let corrections_file = sections.record.corrections_file.clone();
         let rules = sections.record.validate()?;
@@ -85,6 +86,15 @@ impl Settings {
         Ok(rules)
     }
 
+    /// Looks up the value of `--input`.
+    pub fn input(&self, name: &str) -> anyhow::Result<&Input> {
+        let found = self.inputs.iter().find(|input| input.name == name);
+        found.with_context(|| {
+            let names = self.inputs.iter().map(|input| &input.name).join(", ");
+            format!("no input is called {name:?}; the inputs are {names}")
+        })
+    }
+
     pub fn store(&self) -> Store {
         Store::new(self.mongo.clone(), self.rules.clone())
     }
@@ -98,16 +108,69 @@ impl Settings {
     }
 }
 
+const ENV_PREFIX: &str = "COMPANY_WORKER";
+
+/// The environment overrides the file, which overrides the defaults.
+fn load_layers(file: Option<&Path>) -> anyhow::Result<Sections> {
+    validate_environment()?;
+    let mut layers = Config::builder();
+    if let Some(path) = file {
+        let text = read_text(path)?;
+        layers = layers.add_source(File::from_str(&text, FileFormat::Toml));
+    }
+    layers
+        .add_source(Environment::with_prefix(ENV_PREFIX).separator("__"))
+        .build()
+        .and_then(Config::try_deserialize)
+        .map_err(|error| anyhow!(without_values(&error)))
+}
+
+/// Rejects a variable that names a whole section when others set keys in it, since one would
+/// silently override the other.
+fn validate_environment() -> anyhow::Result<()> {
+    let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().to_uppercase());
+    let ours: Vec<_> = names
+        .filter(|name| name.starts_with(&format!("{ENV_PREFIX}__")))
+        .collect();
+    let is_section = |name: &&String| {
+        ours.iter()
+            .any(|other| other.starts_with(&format!("{name}__")))
+    };
+    match ours.iter().find(is_section) {
+        Some(name) => bail!("{name} names a section, not a key"),
+        None => Ok(()),
+    }
+}
+
+/// The error's text without the line or value that the parser quotes, which may hold a password.
+fn without_values(error: &ConfigError) -> String {
+    let text = error.to_string();
+    if let ConfigError::FileParse { .. } = error {
+        let is_quotation = |line: &str| {
+            line.trim_start_matches(|c: char| c == ' ' || c.is_ascii_digit())
+                .starts_with('|')
+        };
+        let prose: Vec<_> = text.lines().filter(|line| !is_quotation(line)).collect();
+        return prose.join(": ");
+    }
+    match (text.find("string \""), text.rfind("\", expected")) {
+        (Some(start), Some(end)) if start < end => {
+            format!("{}text{}", &text[..start], &text[end + 1..])
+        }
+        _ => text,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const SAMPLE: &str = include_str!("../../config/company-worker.toml");
+    const SAMPLE: &str = include_str!("../config/company-worker.toml");
 
     fn load(toml: &str) -> anyhow::Result<Sections> {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, toml)?;
-        layers::load(Some(file.path()))
+        load_layers(Some(file.path()))
     }
 
     #[test]

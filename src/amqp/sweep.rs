@@ -1,4 +1,4 @@
-//! Reads the dead queue once, a page at a time.
+//! One pass over the dead queue, a page at a time, that lists, replays or drops some letters.
 //!
 //! AMQP cannot peek, so dead letters stay unacked until the pass ends, and are then requeued. A
 //! quorum queue keeps requeued letters ahead of the others, in the order of requeueing. So a pass
@@ -14,10 +14,80 @@ use lapin::message::Delivery;
 use lapin::options::{BasicCancelOptions, BasicNackOptions};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::letter::DeadLetter;
-use crate::amqp::consuming::subscription::{ack_all, consume};
-use crate::amqp::error::{DEADLINE, in_time};
-use crate::amqp::{Connection, Error, Publisher, Queue, Spool, WINDOW_BYTES};
+use super::error::{DEADLINE, in_time};
+use super::subscription::{ack_all, consume};
+use super::{Broker, Connection, DeadLetter, Error, Publisher, Queue, Spool, WINDOW_BYTES};
+
+/// What happens to the selected dead letters.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Disposal {
+    Keep,
+    Replay,
+    Drop,
+}
+
+/// Calls `choose` with each dead letter that was queued at the start, oldest first, and with their
+/// total count, until it has chosen `limit` of them.
+///
+/// A replayed letter is acked only after its copy is confirmed, so a crash can duplicate it but not
+/// lose it. This takes no lock against other sweeps.
+pub async fn sweep(
+    broker: &Broker,
+    spool: Arc<Spool>,
+    disposal: Disposal,
+    limit: u64,
+    choose: impl AsyncFnMut(&DeadLetter, u32) -> anyhow::Result<bool>,
+) -> anyhow::Result<()> {
+    let mut browser = Browser::open(Connection::open(broker, "dead letters").await?, spool).await?;
+    let outcome = visit_pages(&mut browser, broker, disposal, limit, choose).await;
+    let closed = browser.close().await;
+    outcome.and(closed.map_err(Into::into))
+}
+
+async fn visit_pages(
+    browser: &mut Browser,
+    broker: &Broker,
+    disposal: Disposal,
+    mut limit: u64,
+    mut choose: impl AsyncFnMut(&DeadLetter, u32) -> anyhow::Result<bool>,
+) -> anyhow::Result<()> {
+    let mut page = browser.page().await?;
+    // Republishing resets a letter's delivery count. It applies to all that stay or to none, to
+    // keep their order. The first page decides, since the oldest have been requeued the most.
+    let (mut renewer, mut replayer) = (None, None);
+    if browser.would_age_out(&page) {
+        renewer = Some(Publisher::open(broker, Queue::Dead).await?);
+    }
+    if disposal == Disposal::Replay {
+        replayer = Some(Publisher::open(broker, Queue::Work).await?);
+    }
+    while !page.is_empty() {
+        let (mut leaving, mut staying) = (Vec::new(), Vec::new());
+        for letter in page {
+            let is_chosen = limit > 0 && choose(&letter, browser.total).await?;
+            limit -= u64::from(is_chosen);
+            match is_chosen && disposal != Disposal::Keep {
+                true => leaving.push(letter),
+                false => staying.push(letter),
+            }
+        }
+        match &mut replayer {
+            Some(publisher) => browser.move_to(Queue::Work, publisher, leaving).await?,
+            None => browser.remove(leaving).await?,
+        }
+        if let Some(publisher) = &mut renewer {
+            browser.move_to(Queue::Dead, publisher, staying).await?;
+        }
+        if limit == 0 && renewer.is_none() && browser.can_stop() {
+            break;
+        }
+        page = browser.page().await?;
+    }
+    for publisher in replayer.into_iter().chain(renewer) {
+        publisher.close().await;
+    }
+    Ok(())
+}
 
 const PAGE: u32 = 200;
 /// RabbitMQ 3.10 reorders messages if one nack requeues more than this many.
@@ -25,7 +95,7 @@ const ORDERED_RETURN: usize = 32;
 /// Half of RabbitMQ 4's default delivery limit, which a policy can put on our queue too.
 const SAFE_RETURNS_IN_OUR_QUEUE: i64 = 10;
 
-pub struct Browser {
+struct Browser {
     connection: Connection,
     channel: Channel,
     spool: Arc<Spool>,
@@ -34,7 +104,7 @@ pub struct Browser {
     replay_id: String,
     /// The queue's depth at the start. The pass stops there, so a replay ends even if its messages
     /// are rejected again.
-    pub total: u32,
+    total: u32,
     /// Whether the queue has the arguments that we declare. If not, it may have any delivery limit.
     is_ours: bool,
     seen: u32,
@@ -73,7 +143,7 @@ async fn recount(connection: &Connection) -> Result<u32, Error> {
 }
 
 impl Browser {
-    pub async fn open(connection: Connection, spool: Arc<Spool>) -> Result<Self, Error> {
+    async fn open(connection: Connection, spool: Arc<Spool>) -> Result<Self, Error> {
         let total = match connection.inspect(Queue::Dead).await? {
             Some(state) if state.ready == 0 => recount(&connection).await?,
             state => state.unwrap_or_default().ready,
@@ -97,7 +167,7 @@ impl Browser {
     }
 
     /// The next page, which is empty once the pass is complete.
-    pub async fn page(&mut self) -> Result<Vec<DeadLetter>, Error> {
+    async fn page(&mut self) -> Result<Vec<DeadLetter>, Error> {
         loop {
             let mut page = self
                 .take(PAGE.min(self.total.saturating_sub(self.seen)))
@@ -113,7 +183,7 @@ impl Browser {
     }
 
     /// Whether the letters stay in order if the pass ends here.
-    pub fn can_stop(&self) -> bool {
+    fn can_stop(&self) -> bool {
         self.is_past_requeued || self.held.iter().all(BTreeSet::is_empty)
     }
 
@@ -164,7 +234,7 @@ impl Browser {
     }
 
     /// Whether requeueing these dead letters could bring them near the queue's delivery limit.
-    pub fn would_age_out(&self, letters: &[DeadLetter]) -> bool {
+    fn would_age_out(&self, letters: &[DeadLetter]) -> bool {
         let safe_returns = if self.is_ours {
             SAFE_RETURNS_IN_OUR_QUEUE
         } else {
@@ -174,7 +244,7 @@ impl Browser {
     }
 
     /// Acks `letters`, which deletes them. They must be from the latest page.
-    pub async fn remove(&mut self, letters: Vec<DeadLetter>) -> Result<(), Error> {
+    async fn remove(&mut self, letters: Vec<DeadLetter>) -> Result<(), Error> {
         let receipts: Vec<_> = letters.into_iter().map(|letter| letter.receipt).collect();
         if let Some(page) = self.held.last_mut() {
             for receipt in &receipts {
@@ -185,7 +255,7 @@ impl Browser {
     }
 
     /// Removes each letter only after the broker has confirmed its copy.
-    pub async fn move_to(
+    async fn move_to(
         &mut self,
         queue: Queue,
         publisher: &mut Publisher,
@@ -219,7 +289,7 @@ impl Browser {
     }
 
     /// Requeues the remaining dead letters, and waits until the next command can see them.
-    pub async fn close(self) -> Result<(), Error> {
+    async fn close(self) -> Result<(), Error> {
         let back = BasicNackOptions {
             multiple: true,
             requeue: true,

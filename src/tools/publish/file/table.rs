@@ -1,20 +1,15 @@
 //! Makes an object of each row below a header, whether the rows come from text or a workbook.
 
-pub mod cell;
-pub mod header;
-
 use std::io;
 
 use anyhow::{bail, ensure};
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use self::cell::{Cell, Kind};
-use self::header::{Header, normalize};
 use super::columns::{Column, Role};
-use super::list_cell;
-use super::options::Options;
-use super::row::{Objects, Row};
+use super::header::{Header, normalize};
+use super::{Objects, Options, Row, lists};
 use crate::decode::Json;
 use crate::merge::{Reason, Rejection, ValueType};
 use crate::text;
@@ -219,7 +214,7 @@ impl Found<'_> {
         };
         let cell = self.named.and_then(value_at).unwrap_or(Ok("".into()))?;
         let is_blank = cell.as_str() == Some("");
-        let list = list_cell::parse(title, cell.as_str().unwrap_or_default(), self.column.role)?;
+        let list = lists::parse(title, cell.as_str().unwrap_or_default(), self.column.role)?;
         let whole = list.unwrap_or(cell);
         let entries = self.numbered.iter().copied().filter_map(value_at);
         let entries: Vec<Json> = entries.try_collect()?;
@@ -228,6 +223,49 @@ impl Found<'_> {
             Json::Array(first) => Json::Array(first.into_iter().chain(entries).collect()),
             _ if is_blank => Json::Array(entries.into()),
             whole => Json::Array([whole].into_iter().chain(entries).collect()),
+        })
+    }
+}
+
+/// A cell that is not blank. A row holds only these, in the order of their columns.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Cell {
+    pub column: u32,
+    pub text: Box<str>,
+    pub kind: Kind,
+}
+
+/// What a workbook knows of a cell besides its text.
+#[derive(Clone, Copy, PartialEq, Deserialize, Serialize)]
+pub enum Kind {
+    Text,
+    /// A number with a decimal point, whatever `record.thousands_separator` says.
+    Fraction,
+    /// A date in ISO 8601, whatever `record.date_formats` says.
+    Date,
+    /// Programs that write formulas without calculating them save 0 as the result.
+    FormulaOfZero,
+    /// Rejects the row only if this column is read.
+    Bad(Fault),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize, Serialize, thiserror::Error)]
+pub enum Fault {
+    #[error("is a formula's error and no value")]
+    Formula,
+    #[error("is a formula with no saved result; open the workbook and save it again")]
+    NotCalculated,
+    #[error("is a number of over 15 digits, which a workbook rounds; enter it as text")]
+    Rounded,
+}
+
+impl Cell {
+    pub fn new(column: u32, text: &str, kind: Kind) -> Option<Self> {
+        let text = text.trim_matches(text::is_padding);
+        (!text.is_empty()).then(|| Self {
+            column,
+            text: text.into(),
+            kind,
         })
     }
 }
