@@ -108,11 +108,11 @@ impl<'de> Deserialize<'de> for FieldPaths {
                 }
                 Form::Index(index) => fields.push((name, vec![index.to_string()])),
                 Form::List(paths) => fields.push((name, paths)),
-                Form::Subfields(Self(inner)) => fields.extend(
-                    inner
-                        .into_iter()
-                        .map(|(inner, paths)| (format!("{name}.{inner}"), paths)),
-                ),
+                Form::Subfields(Self(inner)) => {
+                    for (subfield, paths) in inner {
+                        fields.push((format!("{name}.{subfield}"), paths));
+                    }
+                }
             }
         }
         Ok(Self(fields))
@@ -131,7 +131,9 @@ pub fn integers<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<i32>, D::Erro
     match Form::deserialize(input)? {
         Form::Numbers(numbers) => Ok(numbers),
         Form::Number(number) => Ok(vec![number]),
-        Form::Text(entries) => (entries.iter().map(|entry| entry.parse()))
+        Form::Text(entries) => entries
+            .iter()
+            .map(|entry| entry.parse())
             .collect::<Result<_, _>>()
             .map_err(|_| D::Error::custom("expected a list of integers")),
     }

@@ -190,19 +190,10 @@ mod tests {
                 .err()
                 .unwrap()
                 .to_string();
-            let known = error
-                .split("expected")
-                .nth(1)
-                .unwrap()
-                .split(" for key")
-                .next()
-                .unwrap();
-            for key in known
-                .split('`')
-                .skip(1)
-                .step_by(2)
-                .filter(|key| !["fields", "merge"].contains(key))
-            {
+            let (_, known) = error.split_once("expected").unwrap();
+            let known = known.split(" for key").next().unwrap();
+            let keys = known.split('`').skip(1).step_by(2);
+            for key in keys.filter(|key| !["fields", "merge"].contains(key)) {
                 assert!(section.contains(&format!("# {key} = ")), "{name}.{key}");
             }
         }

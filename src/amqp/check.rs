@@ -6,10 +6,11 @@
 use lapin::options::{
     BasicConsumeOptions, BasicPublishOptions, ExchangeDeclareOptions, QueueDeclareOptions,
 };
-use lapin::types::{AMQPValue, FieldTable, ShortString};
+use lapin::types::{FieldTable, ShortString};
 use lapin::{BasicProperties, ExchangeKind};
 
 use super::error::{ACCESS_REFUSED, NOT_FOUND, in_time};
+use super::message::{table_of, text_value};
 use super::{Broker, Connection, Error, Queue};
 use crate::finding::Finding;
 use crate::text::counted;
@@ -43,9 +44,7 @@ impl Broker {
 }
 
 fn bad_argument(name: &str) -> FieldTable {
-    let mut arguments = FieldTable::default();
-    arguments.insert(name.into(), AMQPValue::LongString("not a number".into()));
-    arguments
+    table_of(name, text_value("not a number"))
 }
 
 fn is_refused<T>(outcome: Result<T, Error>) -> bool {
@@ -55,9 +54,10 @@ fn is_refused<T>(outcome: Result<T, Error>) -> bool {
 impl Connection {
     async fn examine(&self, findings: &mut Vec<Finding>) -> Result<(), Error> {
         findings.push(Finding::ok("rabbitmq", "reached and logged in"));
+        let version = self.inflow.broker_version();
         findings.push(Finding::of_version(
             "rabbitmq version",
-            &self.inflow.broker_version(),
+            &version,
             [3, 10],
             4,
         ));
@@ -70,48 +70,33 @@ impl Connection {
         let mut lacking = Vec::new();
         for (check, queue) in [("queue", Queue::Work), ("dead queue", Queue::Dead)] {
             let name = self.broker.queue_name(queue);
-            let state = self.inspect(queue).await?;
-            if state.is_some() {
-                findings.extend(self.describe(queue).await.diagnose());
-            }
-            findings.push(match state {
-                Some(state) if queue == Queue::Dead && state.ready > 0 => {
-                    let detail = format!(
-                        "{name} holds {}",
-                        counted(state.ready.into(), "dead letter")
-                    );
-                    Finding::warn(check, detail, "see them with `company-worker dead list`")
+            let Some(state) = self.inspect(queue).await? else {
+                let options = QueueDeclareOptions::durable();
+                let declare = self.declare(queue, options, bad_argument("x-message-ttl"));
+                if is_refused(declare.await) {
+                    lacking.push(format!("configure on {name}"));
                 }
-                Some(state) => {
-                    let messages = counted(state.ready.into(), "message");
-                    Finding::ok(check, format_args!("{name} holds {messages}"))
-                }
-                None => {
-                    let declare = self.declare(
-                        queue,
-                        QueueDeclareOptions::durable(),
-                        bad_argument("x-message-ttl"),
-                    );
-                    lacking
-                        .extend(is_refused(declare.await).then(|| format!("configure on {name}")));
-                    Finding::warn(
-                        check,
-                        format_args!("{name} is missing"),
-                        "`run` declares it",
-                    )
-                }
+                let detail = format!("{name} is missing");
+                findings.push(Finding::warn(check, detail, "`run` declares it"));
+                continue;
+            };
+            findings.extend(self.describe(queue).await.diagnose());
+            let count = state.ready.into();
+            findings.push(if queue == Queue::Dead && count > 0 {
+                let detail = format!("{name} holds {}", counted(count, "dead letter"));
+                Finding::warn(check, detail, "see them with `company-worker dead list`")
+            } else {
+                Finding::ok(check, format!("{name} holds {}", counted(count, "message")))
             });
         }
-        lacking.extend(
-            is_refused(self.try_consuming().await)
-                .then(|| format!("read on {}", self.broker.queue)),
-        );
+        if is_refused(self.try_consuming().await) {
+            lacking.push(format!("read on {}", self.broker.queue));
+        }
         match self.publishing_hindrance().await {
-            Some(Error::Blocked) => findings.push(Finding::warn(
-                "rabbitmq alarm",
-                Error::Blocked,
-                "free memory or disk",
-            )),
+            Some(Error::Blocked) => {
+                let remedy = "free memory or disk";
+                findings.push(Finding::warn("rabbitmq alarm", Error::Blocked, remedy));
+            }
             Some(_) => lacking.push("write on amq.default".into()),
             None => {}
         }
@@ -119,11 +104,8 @@ impl Connection {
             Finding::ok("rabbitmq permissions", "sufficient")
         } else {
             let detail = format!("the user lacks {}", lacking.join(", "));
-            Finding::fail(
-                "rabbitmq permissions",
-                detail,
-                "grant it with `rabbitmqctl set_permissions`",
-            )
+            let remedy = "grant it with `rabbitmqctl set_permissions`";
+            Finding::fail("rabbitmq permissions", detail, remedy)
         });
 
         if let Some((exchange, _)) = &self.broker.binding {
@@ -159,12 +141,8 @@ impl Connection {
 
     async fn try_consuming(&self) -> Result<(), Error> {
         let (channel, queue) = (self.channel().await?, self.broker.queue.clone());
-        let consume = channel.basic_consume(
-            queue,
-            "".into(),
-            BasicConsumeOptions::default(),
-            bad_argument("x-priority"),
-        );
+        let (options, arguments) = (BasicConsumeOptions::default(), bad_argument("x-priority"));
+        let consume = channel.basic_consume(queue, "".into(), options, arguments);
         in_time(consume).await.map(drop)
     }
 
@@ -172,10 +150,8 @@ impl Connection {
     pub(super) async fn publishing_hindrance(&self) -> Option<Error> {
         // Uses a separate connection, because an alarm blocks any connection that publishes.
         let attempt = async {
-            Self::open(&self.broker, "check")
-                .await?
-                .try_publishing()
-                .await
+            let connection = Self::open(&self.broker, "check").await?;
+            connection.try_publishing().await
         };
         match attempt.await.err()? {
             Error::Unanswered => Some(Error::Blocked),
@@ -184,16 +160,10 @@ impl Connection {
     }
 
     async fn try_publishing(&self) -> Result<(), Error> {
-        let channel = self.channel().await?;
-        in_time(channel.confirm_select(Default::default())).await?;
+        let channel = self.confirming_channel().await?;
         let properties = BasicProperties::default().with_expiration("not a number".into());
-        let publish = channel.basic_publish(
-            "".into(),
-            "".into(),
-            BasicPublishOptions::default(),
-            b"",
-            properties,
-        );
+        let options = BasicPublishOptions::default();
+        let publish = channel.basic_publish("".into(), "".into(), options, b"", properties);
         in_time(in_time(publish).await?).await.map(drop)
     }
 }

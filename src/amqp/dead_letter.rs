@@ -1,6 +1,6 @@
 //! The headers and properties of dead letters, and of their replayed copies.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -8,7 +8,7 @@ use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
 use uuid::Uuid;
 
-use super::message::{ORIGIN, REPLAY_ID, encode, text_of};
+use super::message::{ORIGIN, REPLAY_ID, encode, table_of, text_of, text_value};
 use super::publisher::PERSISTENT;
 use super::{Content, Error, Message, Outgoing, Publisher, Queue, Receipt, Trace};
 use crate::merge::Rejection;
@@ -58,10 +58,8 @@ impl Reject {
             (ORIGIN, original.origin_table()),
         ];
         let trace = original.trace();
-        Ok((
-            copy(original, Queue::Dead, &headers, publisher.frame_max()),
-            trace,
-        ))
+        let letter = copy(original, Queue::Dead, &headers, publisher.frame_max());
+        Ok((letter, trace))
     }
 }
 
@@ -70,7 +68,7 @@ impl Message {
     pub async fn fingerprint(&self) -> Result<u64, Error> {
         let copy = copy(self.load().await?, Queue::Dead, &[], usize::MAX);
         let parts = (&copy.original.body, encode(&copy.properties).ok());
-        Ok(BuildHasherDefault::<DefaultHasher>::new().hash_one(parts))
+        Ok(hash_of(parts))
     }
 }
 
@@ -101,17 +99,9 @@ fn copy(
         app_id => with_app_id
     );
 
-    let rejection_prefixes = ["x-reject-", "x-death", "x-first-death-", "x-last-death-"];
-    let is_wanted = |name: &str| {
-        !UNSAFE_HEADERS.contains(&name)
-            && (queue == Queue::Dead
-                || !rejection_prefixes
-                    .iter()
-                    .any(|start| name.starts_with(start)))
-    };
     let headers = original.properties.headers().iter().flatten();
     let (own, others): (Vec<_>, Vec<_>) = headers
-        .filter(|(name, _)| is_wanted(name.as_str()))
+        .filter(|(name, _)| is_copied(name.as_str(), queue))
         .partition(|(name, _)| OWN_HEADERS.contains(&name.as_str()));
     let mut headers = FieldTable::default();
     for (name, value) in added {
@@ -129,11 +119,12 @@ fn copy(
 
     let size = |properties: &BasicProperties| encode(properties).map_or(usize::MAX, |b| b.len());
     let used = size(&properties.clone().with_headers(headers.clone()));
-    let mut room =
-        (frame_max.saturating_sub(FRAME_RESERVE).saturating_sub(used)).min(MAX_HEADER_BYTES);
+    let mut room = frame_max
+        .saturating_sub(FRAME_RESERVE)
+        .saturating_sub(used)
+        .min(MAX_HEADER_BYTES);
     for (name, value) in own.into_iter().chain(others) {
-        let mut alone = FieldTable::default();
-        alone.insert(name.clone(), value.clone());
+        let alone = table_of(name.as_str(), value.clone());
         let size = size(&BasicProperties::default().with_headers(alone));
         if size <= room && !headers.contains_key(name.as_str()) {
             room -= size;
@@ -144,6 +135,12 @@ fn copy(
         original,
         properties: properties.with_headers(headers),
     }
+}
+
+fn is_copied(header: &str, queue: Queue) -> bool {
+    let prefixes = ["x-reject-", "x-death", "x-first-death-", "x-last-death-"];
+    let is_on_rejection = prefixes.iter().any(|prefix| header.starts_with(prefix));
+    !UNSAFE_HEADERS.contains(&header) && (queue == Queue::Dead || !is_on_rejection)
 }
 
 /// A message in the dead queue, put there by a worker or by the broker.
@@ -160,8 +157,8 @@ pub struct DeadLetter {
     pub(super) receipt: Receipt,
 }
 
-fn text_value(text: &str) -> AMQPValue {
-    AMQPValue::LongString(text.into())
+fn hash_of(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }
 
 impl DeadLetter {
@@ -173,10 +170,7 @@ impl DeadLetter {
         let of_death = |name: &str| death?.inner().get(name);
         let died = of_death("time").and_then(AMQPValue::as_timestamp);
         let died = died.and_then(|time| Timestamp::from_second(time.try_into().ok()?).ok());
-        let content_id = || {
-            let hash = BuildHasherDefault::<DefaultHasher>::new().hash_one((&content.body, died));
-            format!("{hash:016x}")
-        };
+        let content_id = || format!("{:016x}", hash_of((&content.body, died)));
         let from_broker = (of_death("queue").and_then(text_of))
             .map(|queue| format!("dead-lettered by the broker from {queue}"));
         let mut trace = content.trace();
@@ -211,10 +205,8 @@ impl DeadLetter {
         replay_id: &str,
         publisher: &Publisher,
     ) -> Result<Outgoing, Error> {
-        let (original, mark) = (
-            self.message.load().await?,
-            [(REPLAY_ID, text_value(replay_id))],
-        );
+        let original = self.message.load().await?;
+        let mark = [(REPLAY_ID, text_value(replay_id))];
         Ok(copy(original, queue, &mark, publisher.frame_max()))
     }
 }

@@ -32,8 +32,10 @@ pub struct ManagedQueue {
 impl ManagedQueue {
     pub(super) fn describe(self, mut info: QueueInfo) -> QueueInfo {
         info.queue_type = Some(self.queue_type);
-        (info.is_transient, info.is_auto_delete) = (!self.durable, self.auto_delete);
-        (info.arguments, info.policy) = (self.arguments, self.effective_policy_definition);
+        info.is_transient = !self.durable;
+        info.is_auto_delete = self.auto_delete;
+        info.arguments = self.arguments;
+        info.policy = self.effective_policy_definition;
         info
     }
 }
@@ -97,18 +99,15 @@ fn get(mut url: Url, access: &Access, queue: &str) -> anyhow::Result<ManagedQueu
 
 /// The CAs to trust, which are the same as for AMQP: the system's, and `amqp.ca_file`.
 fn roots(access: &Access) -> RootCerts {
-    let system = rustls_native_certs::load_native_certs().certs;
-    let system = system
-        .iter()
-        .map(|der| Certificate::from_der(der).to_owned());
-    let ours = access
-        .tls
-        .cert_chain
-        .iter()
-        .flat_map(|pem| parse_pem(pem.as_bytes()));
-    let ours = ours.filter_map(|item| match item {
-        Ok(PemItem::Certificate(certificate)) => Some(certificate),
-        _ => None,
-    });
-    RootCerts::new_with_certs(&Vec::from_iter(system.chain(ours)))
+    let mut roots = Vec::new();
+    for der in rustls_native_certs::load_native_certs().certs {
+        roots.push(Certificate::from_der(&der).to_owned());
+    }
+    let pem = access.tls.cert_chain.as_deref().unwrap_or_default();
+    for item in parse_pem(pem.as_bytes()) {
+        if let Ok(PemItem::Certificate(certificate)) = item {
+            roots.push(certificate);
+        }
+    }
+    RootCerts::new_with_certs(&roots)
 }

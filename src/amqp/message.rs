@@ -34,11 +34,11 @@ pub struct Message {
     pub body_length: usize,
     /// The bytes that its content takes in memory.
     pub size: usize,
-    place: Place,
+    storage: Storage,
 }
 
 #[derive(Clone)]
-enum Place {
+enum Storage {
     /// With its part of the spool's memory.
     Memory(Arc<(Arc<Content>, Option<OwnedSemaphorePermit>)>),
     /// The extent holds the body, followed by the encoded properties.
@@ -64,7 +64,10 @@ impl Content {
         let properties = &self.properties;
         Labels {
             content_type: properties.content_type().as_ref().map(ShortString::as_str),
-            content_encoding: (properties.content_encoding().as_ref()).map(ShortString::as_str),
+            content_encoding: properties
+                .content_encoding()
+                .as_ref()
+                .map(ShortString::as_str),
         }
     }
 
@@ -87,7 +90,7 @@ fn size_of_field((name, value): (&ShortString, &AMQPValue)) -> usize {
     100 + name.as_str().len() + size_of_value(value)
 }
 
-pub(super) fn size_of_value(value: &AMQPValue) -> usize {
+fn size_of_value(value: &AMQPValue) -> usize {
     match value {
         AMQPValue::LongString(text) => text.as_bytes().len(),
         AMQPValue::ByteArray(bytes) => bytes.as_slice().len(),
@@ -99,6 +102,16 @@ pub(super) fn size_of_value(value: &AMQPValue) -> usize {
 
 pub(super) fn text_of(value: &AMQPValue) -> Option<String> {
     Some(value.as_long_string()?.to_string())
+}
+
+pub(super) fn text_value(text: &str) -> AMQPValue {
+    AMQPValue::LongString(text.into())
+}
+
+pub(super) fn table_of(name: &str, value: AMQPValue) -> FieldTable {
+    let mut table = FieldTable::default();
+    table.insert(name.into(), value);
+    table
 }
 
 /// The properties in wire format.
@@ -119,17 +132,17 @@ impl Message {
     ) -> Result<Self, Error> {
         let (body_length, size) = (content.body.len(), content.size());
         let (mut content, mut give_up) = (content, None);
-        let place = loop {
+        let storage = loop {
             let share = spool.reserve_memory(size);
             if share.is_some() || give_up.is_some() && is_only() {
-                break Place::Memory(Arc::new((content.into(), share)));
+                break Storage::Memory(Arc::new((content.into(), share)));
             }
             let spool = spool.clone();
             let writing = spawn_blocking(move || (write(&mut content, &spool), content));
             let written;
             (written, content) = writing.await.map_err(|e| Error::Spool(e.to_string()))?;
             match written {
-                Ok(extent) => break Place::Disk((extent, content.route).into()),
+                Ok(extent) => break Storage::Disk((extent, content.route).into()),
                 Err(error)
                     if *give_up.get_or_insert(Instant::now() + WAIT_FOR_ROOM) < Instant::now() =>
                 {
@@ -145,15 +158,15 @@ impl Message {
             redelivered,
             body_length,
             size,
-            place,
+            storage,
         })
     }
 
     /// The content. Drop it soon: content read back from disk counts against no memory limit.
     pub async fn load(&self) -> Result<Arc<Content>, Error> {
-        let (extent, body_length) = match &self.place {
-            Place::Memory(kept) => return Ok(kept.0.clone()),
-            Place::Disk(extent) => (extent.clone(), self.body_length),
+        let (extent, body_length) = match &self.storage {
+            Storage::Memory(kept) => return Ok(kept.0.clone()),
+            Storage::Disk(extent) => (extent.clone(), self.body_length),
         };
         let read = spawn_blocking(move || read(&extent, body_length)).await;
         let content = read.map_err(io::Error::other).flatten();
@@ -201,10 +214,6 @@ pub struct Trace {
     pub traceparent: Option<String>,
 }
 
-fn long_text(text: &ShortString) -> AMQPValue {
-    AMQPValue::LongString(text.as_str().into())
-}
-
 impl Content {
     fn recorded_origin(&self) -> Option<&FieldTable> {
         self.header(ORIGIN)?.as_field_table()
@@ -219,10 +228,12 @@ impl Content {
         if let Some(recorded) = self.recorded_origin() {
             return recorded.inner().get(fact).cloned();
         }
+        if self.has_lost_origin() {
+            return None;
+        }
         match fact {
-            _ if self.has_lost_origin() => None,
-            EXCHANGE => Some(long_text(&self.route.exchange)),
-            ROUTING_KEY => Some(long_text(&self.route.routing_key)),
+            EXCHANGE => Some(text_value(self.route.exchange.as_str())),
+            ROUTING_KEY => Some(text_value(self.route.routing_key.as_str())),
             TIMESTAMP => self.properties.timestamp().map(AMQPValue::Timestamp),
             header => self.header(header).cloned(),
         }
@@ -231,12 +242,11 @@ impl Content {
     /// The value of the header `ORIGIN` for this delivery's dead letter.
     pub(super) fn origin_table(&self) -> AMQPValue {
         let mut table = FieldTable::default();
-        for fact in [EXCHANGE, ROUTING_KEY, TIMESTAMP]
-            .into_iter()
-            .chain(BROKER_HEADERS)
-        {
-            let is_small = |value: &AMQPValue| size_of_value(value) <= 255;
-            if let Some(value) = self.origin(fact).filter(is_small) {
+        let facts = [EXCHANGE, ROUTING_KEY, TIMESTAMP];
+        for fact in facts.into_iter().chain(BROKER_HEADERS) {
+            if let Some(value) = self.origin(fact)
+                && size_of_value(&value) <= 255
+            {
                 table.insert(fact.into(), value);
             }
         }
@@ -245,11 +255,15 @@ impl Content {
 
     /// The delivery metadata that the path `@name` in a mapping refers to.
     pub fn metadata(&self, name: &str) -> Option<Json> {
+        if self.has_lost_origin() {
+            return None;
+        }
         let value = match name.strip_prefix("headers.") {
-            _ if self.has_lost_origin() => None,
             Some(header) if BROKER_HEADERS.contains(&header) => self.origin(header),
             Some(header) => self.header(header).cloned(),
-            None if name == "app_id" => self.properties.app_id().as_ref().map(long_text),
+            None if name == "app_id" => {
+                Some(text_value(self.properties.app_id().as_ref()?.as_str()))
+            }
             None if [ROUTING_KEY, TIMESTAMP].contains(&name) => self.origin(name),
             None => None,
         };
@@ -289,7 +303,8 @@ pub fn to_json(value: &AMQPValue) -> serde_json::Value {
         AMQPValue::ByteArray(bytes) => json!(String::from_utf8_lossy(bytes.as_slice())),
         AMQPValue::FieldArray(list) => list.as_slice().iter().map(to_json).collect(),
         AMQPValue::FieldTable(table) => {
-            (table.into_iter().map(|(n, v)| (n.as_str(), to_json(v)))).collect()
+            let fields = table.into_iter();
+            fields.map(|(n, v)| (n.as_str(), to_json(v))).collect()
         }
         _ => json!(null),
     }

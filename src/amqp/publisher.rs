@@ -4,12 +4,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use lapin::options::{BasicPublishOptions, ConfirmSelectOptions};
-use lapin::types::{FieldTable, ShortString};
+use lapin::options::BasicPublishOptions;
+use lapin::types::ShortString;
 use lapin::{BasicProperties, Channel};
 
-use super::error::{PRECONDITION_FAILED, in_time};
-use super::message::CANONICAL;
+use super::error::PRECONDITION_FAILED;
+use super::message::{CANONICAL, table_of};
 use super::{Broker, Connection, Content, Error, Queue};
 
 /// Roughly the most bytes to pass to one call of `publish`, since lapin copies them all.
@@ -30,9 +30,7 @@ impl Outgoing {
             .with_content_type("application/json".into())
             .with_delivery_mode(PERSISTENT);
         if is_canonical {
-            let mut headers = FieldTable::default();
-            headers.insert(CANONICAL.into(), true.into());
-            properties = properties.with_headers(headers);
+            properties = properties.with_headers(table_of(CANONICAL, true.into()));
         }
         Self {
             original: Arc::new(Content {
@@ -59,19 +57,13 @@ pub struct Publisher {
     longest_body: usize,
 }
 
-async fn confirming_channel(connection: &Connection) -> Result<Channel, Error> {
-    let channel = connection.channel().await?;
-    in_time(channel.confirm_select(ConfirmSelectOptions::default())).await?;
-    Ok(channel)
-}
-
 impl Publisher {
     /// Declares the queue if it is missing.
     pub async fn open(broker: &Broker, queue: Queue) -> Result<Self, Error> {
         let connection = Connection::open(broker, "publisher").await?;
         connection.ensure(queue).await?;
         Ok(Self {
-            channel: confirming_channel(&connection).await?,
+            channel: connection.confirming_channel().await?,
             connection,
             queue: broker.queue_name(queue).clone(),
             longest_body: 0,
@@ -108,7 +100,7 @@ impl Publisher {
                 Err(refusal) if refusal.is(PRECONDITION_FAILED) && group.len() == 1 => {
                     results.push(Err(refusal));
                     self.longest_body = 0;
-                    let reopened = confirming_channel(&self.connection).await;
+                    let reopened = self.connection.confirming_channel().await;
                     reopened.map(|channel| self.channel = channel)
                 }
                 sent => {
@@ -151,7 +143,8 @@ impl Publisher {
         for message in messages {
             let (queue, properties) = (self.queue.clone(), message.properties.clone());
             let sent =
-                (self.channel).basic_publish("".into(), queue, options, message.body(), properties);
+                self.channel
+                    .basic_publish("".into(), queue, options, message.body(), properties);
             confirms.push(sent.await);
         }
         let (mut taken, mut returned) = (Vec::new(), Vec::new());
@@ -171,8 +164,13 @@ impl Publisher {
                 *taken &= !is_it(message);
             }
         }
-        let not_taken = || Error::NotTaken(self.queue.to_string());
-        results.extend(taken.iter().map(|t| t.then_some(()).ok_or_else(not_taken)));
+        for is_taken in taken {
+            results.push(if is_taken {
+                Ok(())
+            } else {
+                Err(Error::NotTaken(self.queue.to_string()))
+            });
+        }
         Ok(())
     }
 

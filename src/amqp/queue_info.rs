@@ -5,7 +5,7 @@ use lapin::types::{AMQPValue, FieldTable};
 use serde_json::Value;
 
 use super::error::PRECONDITION_FAILED;
-use super::message::to_json;
+use super::message::{text_of, text_value, to_json};
 use super::{Connection, Error, Queue};
 use crate::finding::Finding;
 
@@ -74,17 +74,14 @@ impl QueueInfo {
     /// and the policy. A negative value means no limit only from RabbitMQ 4.0.
     fn reachable_limit(&self) -> Option<i64> {
         let set = [self.argument(DELIVERY_LIMIT), self.policy(DELIVERY_LIMIT)];
-        let unlimited_if_negative = |limit: i64| {
-            if limit < 0 && self.is_version_4 {
-                i64::MAX
-            } else {
-                limit
-            }
+        let limits = set.into_iter().flatten().filter_map(Value::as_i64);
+        let limit = if self.is_version_4 {
+            let limits = limits.map(|limit| if limit < 0 { i64::MAX } else { limit });
+            limits.min().unwrap_or(DEFAULT_DELIVERY_LIMIT)
+        } else {
+            limits.min()?
         };
-        let limit = set.into_iter().flatten().filter_map(Value::as_i64);
-        let limit = limit.map(unlimited_if_negative).min();
-        let limit = limit.or(self.is_version_4.then_some(DEFAULT_DELIVERY_LIMIT));
-        limit.filter(|limit| self.is("quorum") && *limit < SAFE_DELIVERY_LIMIT)
+        (self.is("quorum") && limit < SAFE_DELIVERY_LIMIT).then_some(limit)
     }
 
     /// `false` only if the queue is known to keep a message however often it is requeued.
@@ -96,41 +93,40 @@ impl QueueInfo {
 
     /// The warnings and failures for this queue. A check that passes gives no finding.
     pub fn diagnose(&self) -> Vec<Finding> {
-        let checks = [
-            Self::stream,
-            Self::auto_delete,
-            Self::transient,
-            Self::delivery_limit,
-            Self::unchecked,
-            Self::management,
-        ];
-        let findings = checks.into_iter().filter_map(|check| check(self));
-        findings.chain(self.deletions()).collect()
-    }
-
-    fn stream(&self) -> Option<Finding> {
-        let detail = format!(
-            "{} is a stream, where an ack removes nothing and a new consumer skips what came before it",
-            self.name
-        );
-        (self.is("stream"))
-            .then(|| Finding::fail("queue type", detail, "use a classic or a quorum queue"))
-    }
-
-    fn auto_delete(&self) -> Option<Finding> {
-        let detail = format!(
-            "{} is auto-delete, so it is deleted with its messages when the last worker stops",
-            self.name
-        );
-        (self.is_auto_delete).then(|| Finding::warn("queue durability", detail, REDECLARE))
-    }
-
-    fn transient(&self) -> Option<Finding> {
-        let detail = format!(
-            "{} is not durable, so a restart of the broker deletes it with its messages",
-            self.name
-        );
-        (self.is_transient).then(|| Finding::warn("queue durability", detail, REDECLARE))
+        let (name, mut findings) = (&self.name, Vec::new());
+        if self.is("stream") {
+            let detail = format!(
+                "{name} is a stream, where an ack removes nothing and a new consumer skips what came before it"
+            );
+            let remedy = "use a classic or a quorum queue";
+            findings.push(Finding::fail("queue type", detail, remedy));
+        }
+        if self.is_auto_delete {
+            let detail = format!(
+                "{name} is auto-delete, so it is deleted with its messages when the last worker stops"
+            );
+            findings.push(Finding::warn("queue durability", detail, REDECLARE));
+        }
+        if self.is_transient {
+            let detail = format!(
+                "{name} is not durable, so a restart of the broker deletes it with its messages"
+            );
+            findings.push(Finding::warn("queue durability", detail, REDECLARE));
+        }
+        findings.extend(self.delivery_limit());
+        if let Some(why) = &self.probe_error {
+            let detail =
+                format!("could not check the type, durability and limits of {name}: {why}");
+            let remedy = "grant configure on the queue, or set amqp.management_url";
+            findings.push(Finding::warn("queue arguments", detail, remedy));
+        }
+        if let Some(why) = &self.management_error {
+            let detail = format!("could not check the policies of {name}: {why}");
+            let remedy = "fix amqp.management_url, or give its user the tag `management`";
+            findings.push(Finding::warn("management api", detail, remedy));
+        }
+        findings.extend(self.deletions());
+        findings
     }
 
     fn delivery_limit(&self) -> Option<Finding> {
@@ -144,15 +140,14 @@ impl QueueInfo {
         if argument.is_none() && self.policy.is_none() {
             detail += ", unless a policy raises that; set amqp.management_url to have this checked";
         }
-        let remedy = match argument == Some(&limit.into()) {
-            true => {
-                "no policy can raise its x-delivery-limit, so empty and delete the queue, and let \
+        let remedy = if argument == Some(&limit.into()) {
+            "no policy can raise its x-delivery-limit, so empty and delete the queue, and let \
                      the worker declare it with amqp.queue_type = \"quorum\""
-                    .into()
-            }
-            false => format!(
+                .into()
+        } else {
+            format!(
                 "add \"delivery-limit\": 2147483647 to {ITS_POLICY}, or to a new one if it has none"
-            ),
+            )
         };
         Some(Finding::warn("delivery limit", detail, remedy))
     }
@@ -161,9 +156,10 @@ impl QueueInfo {
     fn rejects_when_full(&self) -> bool {
         let (argument, policy) = (self.argument("overflow"), self.policy("overflow"));
         // A quorum queue lets the policy win, and takes `reject-publish-dlx` for `drop-head`.
-        match self.is("quorum") {
-            true => policy.or(argument).is_some_and(|v| v == "reject-publish"),
-            false => argument.or(policy).is_some_and(|v| v != "drop-head"),
+        if self.is("quorum") {
+            policy.or(argument).is_some_and(|v| v == "reject-publish")
+        } else {
+            argument.or(policy).is_some_and(|v| v != "drop-head")
         }
     }
 
@@ -192,23 +188,6 @@ impl QueueInfo {
             }
         }
         findings
-    }
-
-    fn unchecked(&self) -> Option<Finding> {
-        let (name, why) = (&self.name, self.probe_error.as_ref()?);
-        let detail = format!("could not check the type, durability and limits of {name}: {why}");
-        let remedy = "grant configure on the queue, or set amqp.management_url";
-        Some(Finding::warn("queue arguments", detail, remedy))
-    }
-
-    fn management(&self) -> Option<Finding> {
-        let detail = format!(
-            "could not check the policies of {}: {}",
-            self.name,
-            self.management_error.as_ref()?
-        );
-        let remedy = "fix amqp.management_url, or give its user the tag `management`";
-        Some(Finding::warn("management api", detail, remedy))
     }
 }
 
@@ -241,7 +220,8 @@ impl Connection {
     async fn probe(&self, queue: Queue, info: &mut QueueInfo) -> Result<(), Error> {
         let mut arguments = self.arguments(queue).inner().clone();
         // With no type, a declare would match whatever the vhost's default type is.
-        (arguments.entry("x-queue-type".into())).or_insert(AMQPValue::LongString("classic".into()));
+        let queue_type = arguments.entry("x-queue-type".into());
+        queue_type.or_insert(text_value("classic"));
         let mut outcome = Ok(());
         for _ in 0..MAX_PROBES {
             let options = QueueDeclareOptions {
@@ -257,14 +237,16 @@ impl Connection {
             match (name, value) {
                 ("durable", _) => info.is_transient = true,
                 ("auto_delete", _) => info.is_auto_delete = true,
-                (name, Some(value)) => _ = arguments.insert(name.into(), value),
-                (name, None) => _ = arguments.remove(name),
+                (name, Some(value)) => {
+                    arguments.insert(name.into(), value);
+                }
+                (name, None) => {
+                    arguments.remove(name);
+                }
             }
         }
-        let queue_type = arguments
-            .get("x-queue-type")
-            .and_then(AMQPValue::as_long_string);
-        let queue_type = queue_type.map_or("classic".into(), ToString::to_string);
+        let queue_type = arguments.get("x-queue-type").and_then(text_of);
+        let queue_type = queue_type.unwrap_or("classic".into());
         // Until a declare has matched, only what differs from our own guess is known.
         info.queue_type = Some(queue_type).filter(|name| outcome.is_ok() || name == "stream");
         info.arguments = to_json(&FieldTable::from(arguments).into());
@@ -281,10 +263,8 @@ fn mismatch(error: &Error) -> Option<(&str, Option<AMQPValue>)> {
     else {
         return None;
     };
-    let (name, rest) = message
-        .split_once("inequivalent arg '")?
-        .1
-        .split_once('\'')?;
+    let (_, rest) = message.split_once("inequivalent arg '")?;
+    let (name, rest) = rest.split_once('\'')?;
     let current = rest.rsplit_once(" but current is ")?.1;
     if current == "none" {
         return Some((name, None));
@@ -294,7 +274,7 @@ fn mismatch(error: &Error) -> Option<(&str, Option<AMQPValue>)> {
     let value = match (text.parse(), text.parse()) {
         (Ok(number), _) if kind != "'longstr'" => AMQPValue::LongLongInt(number),
         (_, Ok(flag)) if kind != "'longstr'" => AMQPValue::Boolean(flag),
-        _ => AMQPValue::LongString(text.into()),
+        _ => text_value(text),
     };
     Some((name, Some(value)))
 }

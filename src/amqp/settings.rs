@@ -82,18 +82,19 @@ impl Broker {
     /// Rereads the files, to pick up rotated secrets. If any is missing, invalid or a pipe, returns
     /// the values read at start.
     pub(super) fn current_access(&self) -> Access {
-        let AmqpSettings {
-            url_file,
-            management_url_file,
-            ca_file,
-            cert_file,
-            key_file,
-            ..
-        } = &*self.settings;
-        let files = [url_file, management_url_file, ca_file, cert_file, key_file];
+        let settings = &self.settings;
+        let files = [
+            &settings.url_file,
+            &settings.management_url_file,
+            &settings.ca_file,
+            &settings.cert_file,
+            &settings.key_file,
+        ];
         let can_reread = files.into_iter().flatten().all(|path| path.is_file());
-        let reread = can_reread.then(|| self.settings.access().ok());
-        reread.flatten().unwrap_or_else(|| self.access.clone())
+        if can_reread && let Ok(access) = settings.access() {
+            return access;
+        }
+        self.access.clone()
     }
 
     /// The same broker with another work queue. `section` prefixes setting names in errors.
@@ -117,21 +118,23 @@ impl Broker {
 
     /// Warns of a comma in a queue name or routing key: it is legal, but probably meant as a list.
     pub fn diagnose_names(&self) -> Vec<Finding> {
-        let keys = self.binding.iter().flat_map(|(_, keys)| keys);
-        let keys = keys.map(|key| (key, "routing key", "list several in amqp.routing_keys"));
-        let queue = (
-            &self.queue,
-            "queue",
-            "give each further queue an input: inputs.NAME.queue",
-        );
-        let names = keys
-            .chain([queue])
-            .filter(|(name, ..)| name.as_str().contains(','));
-        let warning = |(name, what, remedy): (&ShortString, _, _)| {
-            let detail = format!("{:?} is taken for one {what}, comma and all", name.as_str());
-            Finding::warn("names", detail, remedy)
+        let mut findings = Vec::new();
+        let mut check = |name: &str, what: &str, remedy: &str| {
+            if name.contains(',') {
+                let detail = format!("{name:?} is taken for one {what}, comma and all");
+                findings.push(Finding::warn("names", detail, remedy));
+            }
         };
-        names.map(warning).collect()
+        for key in self.binding.iter().flat_map(|(_, keys)| keys) {
+            check(
+                key.as_str(),
+                "routing key",
+                "list several in amqp.routing_keys",
+            );
+        }
+        let remedy = "give each further queue an input: inputs.NAME.queue";
+        check(self.queue.as_str(), "queue", remedy);
+        findings
     }
 }
 
@@ -183,13 +186,12 @@ impl AmqpSettings {
         let urls = setting_types::secret("amqp.url", self.url.as_ref(), self.url_file.as_ref())?;
         let urls = urls.unwrap_or_else(|| "amqp://guest:guest@127.0.0.1:5672/%2f".into());
         let nodes: Vec<_> = split_urls(urls.expose_secret())
+            .into_iter()
             .map(parse_url)
             .collect::<Result<_, _>>()?;
-        let (inline, file) = (
-            self.management_url.as_ref(),
-            self.management_url_file.as_ref(),
-        );
-        let management = setting_types::secret("amqp.management_url", inline, file)?;
+        let (inline, file) = (&self.management_url, &self.management_url_file);
+        let management =
+            setting_types::secret("amqp.management_url", inline.as_ref(), file.as_ref())?;
         let management = management.map(|url| parse_management_url(url.expose_secret()));
         let (tls, management) = (self.tls()?, management.transpose()?);
         let is_amqps = nodes.iter().all(|node| node.scheme == AMQPScheme::AMQPS);
@@ -238,26 +240,25 @@ fn name(key: &str, name: String) -> anyhow::Result<ShortString> {
 }
 
 /// Splits only before a scheme, because a password may hold a comma.
-fn split_urls(text: &str) -> impl Iterator<Item = &str> {
+fn split_urls(text: &str) -> Vec<&str> {
     let is_separator = |c: char| c == ',' || c.is_whitespace();
-    let starts_url = |at: &usize| {
-        ["amqp://", "amqps://"]
-            .iter()
-            .any(|s| text[*at..].starts_with(s))
-    };
-    let starts = text
-        .match_indices(is_separator)
-        .map(|(at, found)| at + found.len());
-    let mut rest = 0;
-    starts
-        .filter(starts_url)
-        .chain([text.len()])
-        .map(move |end| text[std::mem::replace(&mut rest, end)..end].trim_matches(is_separator))
+    let (mut urls, mut start) = (Vec::new(), 0);
+    for (at, separator) in text.match_indices(is_separator) {
+        let next = at + separator.len();
+        if text[next..].starts_with("amqp://") || text[next..].starts_with("amqps://") {
+            urls.push(text[start..next].trim_matches(is_separator));
+            start = next;
+        }
+    }
+    urls.push(text[start..].trim_matches(is_separator));
+    urls
 }
 
 fn parse_url(url: &str) -> anyhow::Result<AMQPUri> {
     let hint = "write amqp://user:password@host:port/vhost, with each part percent-encoded";
-    let mut uri: AMQPUri = (url.parse()).map_err(|_| anyhow!("amqp.url does not parse; {hint}"))?;
+    let mut uri: AMQPUri = url
+        .parse()
+        .map_err(|_| anyhow!("amqp.url does not parse; {hint}"))?;
     // A bare / or ? in a password would turn its start into the host, and so into the logs.
     let after_host = url
         .split_once("://")
@@ -292,6 +293,7 @@ mod tests {
     fn urls_split_at_schemes_and_default_to_the_root_vhost() {
         let urls = "amqp://u:a,b@one/, amqps://two\namqp://[::1]:1/v";
         let nodes: Vec<_> = split_urls(urls)
+            .into_iter()
             .map(|url| parse_url(url).unwrap())
             .collect();
         let vhosts: Vec<_> = nodes.iter().map(|node| node.vhost.as_str()).collect();

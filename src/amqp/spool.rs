@@ -84,7 +84,9 @@ impl Spool {
                 disk.length - needed..disk.length
             });
             let end = free.end.min(free.start + needed);
-            disk.free.extend((end < free.end).then_some(end..free.end));
+            if end < free.end {
+                disk.free.push(end..free.end);
+            }
             needed -= end - free.start;
             ranges.push(free.start..end);
         }
@@ -124,20 +126,14 @@ impl Drop for Extent {
         for range in &self.ranges {
             use nix::fcntl::{FallocateFlags as Flags, fallocate};
             let hole = Flags::FALLOC_FL_PUNCH_HOLE | Flags::FALLOC_FL_KEEP_SIZE;
-            let _ = fallocate(
-                &*self.file,
-                hole,
-                range.start as _,
-                (range.end - range.start) as _,
-            );
+            let length = range.end - range.start;
+            let _ = fallocate(&*self.file, hole, range.start as _, length as _);
         }
         let mut disk = self.spool.disk();
-        disk.used -= self
-            .ranges
-            .iter()
-            .map(|range| range.end - range.start)
-            .sum::<u64>();
-        disk.free.append(&mut self.ranges);
+        for range in self.ranges.drain(..) {
+            disk.used -= range.end - range.start;
+            disk.free.push(range);
+        }
         if disk.used == 0 {
             *disk = Disk::default();
         }

@@ -10,6 +10,7 @@ use lapin::options::{BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, B
 use lapin::types::{FieldTable, ShortString};
 use lapin::{Acker, Channel, Consumer};
 
+use super::connection::close_channel;
 use super::error::in_time;
 use super::message::Route;
 use super::{Connection, Content, Error, Message, QueueInfo, Spool};
@@ -104,7 +105,7 @@ impl Connection {
         spool: &Arc<Spool>,
         is_only: impl Fn() -> bool,
     ) -> Result<(Message, Receipt), Error> {
-        let _taking = self.inflow.take_delivery();
+        let _guard = self.inflow.take_delivery();
         let content = Content {
             body: delivery.data,
             properties: delivery.properties,
@@ -135,7 +136,8 @@ impl Subscription {
         };
         self.unacked().insert(delivery.delivery_tag);
         let is_only = || self.unacked().len() == 1;
-        (self.connection.keep(delivery, &self.spool, is_only).await).map(Some)
+        let kept = self.connection.keep(delivery, &self.spool, is_only).await?;
+        Ok(Some(kept))
     }
 
     /// Leaves further deliveries unacked, so that they return to the queue at the close.
@@ -148,7 +150,9 @@ impl Subscription {
     pub async fn ack(&self, receipts: Vec<Receipt>) -> Result<(), Error> {
         let first_unsettled = {
             let mut unacked = self.unacked();
-            receipts.iter().for_each(|r| _ = unacked.remove(&r.tag));
+            for receipt in &receipts {
+                unacked.remove(&receipt.tag);
+            }
             unacked.first().copied()
         };
         ack_all(receipts, first_unsettled).await
@@ -162,7 +166,7 @@ impl Subscription {
 
     /// Once this succeeds, the broker has read every ack.
     pub async fn close(&self) -> Result<(), Error> {
-        in_time(self.channel.close(200, "done".into())).await?;
+        close_channel(&self.channel).await?;
         self.connection.close().await;
         Ok(())
     }

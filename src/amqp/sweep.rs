@@ -9,11 +9,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use lapin::Channel;
 use lapin::message::Delivery;
 use lapin::options::{BasicCancelOptions, BasicNackOptions};
+use lapin::{Channel, Consumer};
 use tokio::time::{Instant, sleep, timeout};
 
+use super::connection::close_channel;
 use super::error::{DEADLINE, in_time};
 use super::subscription::{ack_all, consume};
 use super::{Broker, Connection, DeadLetter, Error, Publisher, Queue, Spool, WINDOW_BYTES};
@@ -66,9 +67,10 @@ async fn visit_pages(
         for letter in page {
             let is_chosen = limit > 0 && choose(&letter, browser.total).await?;
             limit -= u64::from(is_chosen);
-            match is_chosen && disposal != Disposal::Keep {
-                true => leaving.push(letter),
-                false => staying.push(letter),
+            if is_chosen && disposal != Disposal::Keep {
+                leaving.push(letter)
+            } else {
+                staying.push(letter)
             }
         }
         match &mut replayer {
@@ -114,6 +116,10 @@ struct Browser {
     held: Vec<BTreeSet<u64>>,
 }
 
+async fn next_in_time(deliveries: &mut Consumer) -> Result<Option<Delivery>, Error> {
+    in_time(async { deliveries.next().await.transpose() }).await
+}
+
 /// Verifies a message count of 0. The broker also reports 0 messages and 0 consumers when the
 /// queue's leader does not answer, so this subscribes, and trusts only a reply that counts a
 /// consumer.
@@ -125,14 +131,11 @@ async fn recount(connection: &Connection) -> Result<u32, Error> {
         let state = connection.inspect(Queue::Dead).await?.unwrap_or_default();
         in_time(channel.basic_cancel(deliveries.tag(), BasicCancelOptions::default())).await?;
         let mut taken = 0;
-        while in_time(async { deliveries.next().await.transpose() })
-            .await?
-            .is_some()
-        {
+        while next_in_time(&mut deliveries).await?.is_some() {
             connection.inflow.take_delivery();
             taken += 1;
         }
-        in_time(channel.close(200, "done".into())).await?;
+        close_channel(&channel).await?;
         Ok((state.consumers > 0).then_some(state.ready + taken))
     };
     match counted.await {
@@ -169,9 +172,8 @@ impl Browser {
     /// The next page, which is empty once the pass is complete.
     async fn page(&mut self) -> Result<Vec<DeadLetter>, Error> {
         loop {
-            let mut page = self
-                .take(PAGE.min(self.total.saturating_sub(self.seen)))
-                .await?;
+            let left = self.total.saturating_sub(self.seen);
+            let mut page = self.take(PAGE.min(left)).await?;
             let is_end = page.is_empty();
             self.is_past_requeued |= page.iter().any(|letter| !letter.message.redelivered);
             page.retain(|letter| letter.replay_id.as_ref() != Some(&self.replay_id));
@@ -211,17 +213,17 @@ impl Browser {
                 },
             }
         }
-        let cancel = (self.channel).basic_cancel(deliveries.tag(), BasicCancelOptions::default());
+        let options = BasicCancelOptions::default();
+        let cancel = self.channel.basic_cancel(deliveries.tag(), options);
         let rest = async {
-            while let Some(delivery) =
-                in_time(async { deliveries.next().await.transpose() }).await?
-            {
+            while let Some(delivery) = next_in_time(&mut deliveries).await? {
                 page.push(self.keep(delivery).await?);
             }
             Ok(())
         };
         tokio::try_join!(async { Ok::<_, Error>(cancel.await?) }, rest)?;
-        (self.held).push(page.iter().map(|letter| letter.receipt.tag).collect());
+        let tags = page.iter().map(|letter| letter.receipt.tag);
+        self.held.push(tags.collect());
         Ok(page)
     }
 
@@ -280,12 +282,8 @@ impl Browser {
     }
 
     async fn ready(&self) -> Result<u32, Error> {
-        Ok(self
-            .connection
-            .inspect(Queue::Dead)
-            .await?
-            .unwrap_or_default()
-            .ready)
+        let state = self.connection.inspect(Queue::Dead).await?;
+        Ok(state.unwrap_or_default().ready)
     }
 
     /// Requeues the remaining dead letters, and waits until the next command can see them.
@@ -309,7 +307,7 @@ impl Browser {
             };
             is_on_time = is_on_time && timeout(DEADLINE, returned).await.is_ok();
         }
-        in_time(self.channel.close(200, "done".into())).await?;
+        close_channel(&self.channel).await?;
         self.connection.close().await;
         Ok(())
     }

@@ -3,7 +3,9 @@
 use lapin::options::{QueueBindOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
+use super::connection::close_channel;
 use super::error::{ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, in_time};
+use super::message::text_value;
 use super::{Broker, Connection, Error};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -64,14 +66,8 @@ impl Connection {
         let channel = self.channel().await?;
         for key in keys.iter().cloned() {
             let (queue, options) = (self.broker.queue.clone(), QueueBindOptions::default());
-            in_time(channel.queue_bind(
-                queue,
-                exchange.clone(),
-                key,
-                options,
-                FieldTable::default(),
-            ))
-            .await?;
+            let arguments = FieldTable::default();
+            in_time(channel.queue_bind(queue, exchange.clone(), key, options, arguments)).await?;
         }
         Ok(())
     }
@@ -80,10 +76,7 @@ impl Connection {
     pub(super) fn arguments(&self, queue: Queue) -> FieldTable {
         let mut arguments = FieldTable::default();
         if queue == Queue::Dead || self.broker.quorum {
-            arguments.insert(
-                "x-queue-type".into(),
-                AMQPValue::LongString("quorum".into()),
-            );
+            arguments.insert("x-queue-type".into(), text_value("quorum"));
             // Not -1: RabbitMQ 4 reads that as no limit, but 3.13 as a limit already exceeded.
             arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(i32::MAX));
         }
@@ -108,7 +101,7 @@ impl Connection {
         let name = self.broker.queue_name(queue).clone();
         let channel = self.channel().await?;
         let declared = in_time(channel.queue_declare(name, options, arguments)).await?;
-        in_time(channel.close(200, "done".into())).await?;
+        close_channel(&channel).await?;
         Ok(QueueState {
             ready: declared.message_count(),
             consumers: declared.consumer_count(),

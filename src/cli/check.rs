@@ -34,23 +34,18 @@ pub async fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode
             Status::Warn => "warn",
             Status::Fail => "FAIL",
         };
-        let remedy = finding
-            .remedy
-            .as_ref()
-            .map(|remedy| format!(" -> {remedy}"));
-        let input = finding.input.as_ref().map(|name| format!("input {name}: "));
-        let line = format!(
-            "{status:<4}  {check:<20}  {}{detail}{}",
-            input.unwrap_or_default(),
-            remedy.unwrap_or_default()
-        );
+        let mut line = format!("{status:<4}  {check:<20}  ");
+        if let Some(name) = &finding.input {
+            line += &format!("input {name}: ");
+        }
+        line += detail;
+        if let Some(remedy) = &finding.remedy {
+            line += &format!(" -> {remedy}");
+        }
         format.report(json!(finding), printable(&line))?;
     }
-    Ok(success_if(
-        findings
-            .iter()
-            .all(|finding| finding.status != Status::Fail),
-    ))
+    let has_failed = findings.iter().any(|f| f.status == Status::Fail);
+    Ok(success_if(!has_failed))
 }
 
 /// Diagnoses every input. A finding about the broker as a whole is reported only once.
@@ -58,8 +53,8 @@ async fn diagnose_inputs(inputs: &[Input]) -> Vec<Finding> {
     let found =
         futures_util::future::join_all(inputs.iter().map(|input| input.broker.diagnose())).await;
     let mut findings = Vec::new();
-    for (input, theirs) in inputs.iter().zip(found) {
-        for mut finding in theirs {
+    for (input, of_input) in inputs.iter().zip(found) {
+        for mut finding in of_input {
             let is_shared =
                 finding.check.starts_with("rabbitmq") && finding.check != "rabbitmq permissions";
             finding.input = (inputs.len() > 1 && !is_shared).then(|| input.name.clone());
@@ -75,9 +70,13 @@ fn describe(rules: &Rules) -> String {
         format!("key {}", rules.key.join(" + ")),
         rules.table.iter().join(", "),
     ];
-    parts.extend(rules.timestamps.then(|| "timestamps".into()));
+    if rules.timestamps {
+        parts.push("timestamps".into());
+    }
     let corrections = rules.corrections.count();
-    parts.extend((corrections > 0).then(|| format!("corrections: {corrections}")));
+    if corrections > 0 {
+        parts.push(format!("corrections: {corrections}"));
+    }
     parts.push(format!("fingerprint {}", rules.fingerprint()));
     parts.join("; ")
 }

@@ -219,12 +219,9 @@ async fn print(
     row["input"] = input.name.as_str().into();
     let mut origin = vec![format!("input={}", input.name)];
     for (name, value) in json!(letter.trace).as_object().into_iter().flatten() {
-        origin.extend(
-            value
-                .as_str()
-                .filter(|v| !v.is_empty())
-                .map(|value| format!("{name}={value}")),
-        );
+        if let Some(text) = value.as_str().filter(|text| !text.is_empty()) {
+            origin.push(format!("{name}={text}"));
+        }
         row[name] = value.clone();
     }
     let lines = [

@@ -1,6 +1,6 @@
 use std::process::ExitCode;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use indicatif::ProgressBar;
 use serde_json::json;
 
@@ -38,36 +38,36 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     if let Some(fault) = corrections::short_rows(&settings.rules.corrections) {
-        Err(Usage(anyhow!(fault)))?;
+        bail!(Usage(anyhow!(fault)));
     }
 
-    let (outcome, mut written) = rewriting::apply(settings, async |backup, bar| {
+    let (outcome, mut report) = rewriting::apply(settings, async |backup, bar| {
         dedupe::apply(&store, backup, args.move_keyless, bar).await
     })
     .await;
-    written.json["index"] = outcome.is_ok().into();
-    written.lines.push(match outcome {
+    report.json["index"] = outcome.is_ok().into();
+    report.lines.push(match outcome {
         Ok(_) => "unique index  in place".into(),
         Err(_) => "unique index  not confirmed".into(),
     });
     if let Some(left) = outcome.as_ref().ok().filter(|left| left.count > 0) {
-        written.json["unconvertible"] = json!(left);
-        written
+        report.json["unconvertible"] = json!(left);
+        report
             .lines
             .extend(section(left, "document", UNCONVERTIBLE));
     }
-    args.format.report(written.json, written.lines.join("\n"))?;
+    args.format.report(report.json, report.lines.join("\n"))?;
     outcome.map(|_| ExitCode::SUCCESS)
 }
 
 const UNCONVERTIBLE: &str = "with a value that does not fit its rule and must be fixed by hand";
 
 fn section(tally: &Tally, noun: &str, what: &str) -> Vec<String> {
-    let samples = (tally.lines.iter()).map(|line| format!("    {}", printable(line)));
-    [format!("{} {what}", counted(tally.count, noun))]
-        .into_iter()
-        .chain(samples)
-        .collect()
+    let mut lines = vec![format!("{} {what}", counted(tally.count, noun))];
+    for sample in &tally.lines {
+        lines.push(format!("    {}", printable(sample)));
+    }
+    lines
 }
 
 fn describe(report: &Summary) -> String {

@@ -29,8 +29,10 @@ pub fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
         .proxy(None)
         .http_status_as_error(false)
         .timeout_global(Some(DEADLINE));
-    let mut response =
-        (request.build().call()).with_context(|| format!("no worker answers at {address}"))?;
+    let mut response = request
+        .build()
+        .call()
+        .with_context(|| format!("no worker answers at {address}"))?;
     let ready = response.status().is_success();
     let detail = response.body_mut().read_to_string()?;
     format.report(

@@ -134,8 +134,10 @@ fn parse_ttl(text: &str) -> Result<Duration, &'static str> {
 }
 
 fn parse_hold(text: &str) -> Result<Duration, &'static str> {
-    let hold = humantime::parse_duration(text).ok();
-    (hold.filter(|hold| hold <= TTLS.end())).ok_or("give a duration of at most 24h")
+    humantime::parse_duration(text)
+        .ok()
+        .filter(|hold| hold <= TTLS.end())
+        .ok_or("give a duration of at most 24h")
 }
 
 async fn run_command(args: RunArgs, locks: Locks) -> anyhow::Result<ExitCode> {

@@ -27,9 +27,15 @@ impl ReplicaRules {
 
     pub fn compare(&self, rules: &Rules) -> Option<Finding> {
         let ours = rules.fingerprint();
-        let others = self.0.iter().filter(|(theirs, _)| *theirs != ours);
-        let others = others.map(|(theirs, age)| format!("{theirs}, seen {} s ago", age.as_secs()));
-        let others = Some(others.format("; ").to_string()).filter(|list| !list.is_empty())?;
+        let others = self
+            .0
+            .iter()
+            .filter(|(other, _)| *other != ours)
+            .map(|(other, age)| format!("{other}, seen {} s ago", age.as_secs()))
+            .join("; ");
+        if others.is_empty() {
+            return None;
+        }
         Some(Finding::warn(
             "other rules",
             format_args!("a replica has run with other rules ({others}) than these ({ours})"),

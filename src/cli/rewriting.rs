@@ -33,7 +33,7 @@ pub fn store(settings: &Settings) -> Store {
 }
 
 /// What a run has written, even if it then failed.
-pub struct Written {
+pub struct RunReport {
     pub json: Value,
     pub lines: Vec<String>,
 }
@@ -42,18 +42,19 @@ pub struct Written {
 pub async fn apply<T>(
     settings: &Settings,
     job: impl AsyncFnOnce(&mut Backup, &mut ProgressBar) -> anyhow::Result<T>,
-) -> (anyhow::Result<T>, Written) {
+) -> (anyhow::Result<T>, RunReport) {
     ReplicaRules::find(settings).await.warn(&settings.rules);
     let collection = &settings.mongo.collection;
     let (mut backup, mut bar) = (Backup::of(collection), ProgressBar::hidden());
     let job = job(&mut backup, &mut bar);
     let outcome = exclusively(format!("dedupe/{collection}"), settings, job).await;
     let (changed, removed, collections) = (backup.changed, backup.removed, backup.collections);
-    let copies = match collections.is_empty() {
-        true => "none".into(),
-        false => collections.iter().join(", "),
+    let copies = if collections.is_empty() {
+        "none".into()
+    } else {
+        collections.iter().join(", ")
     };
-    let written = Written {
+    let report = RunReport {
         json: json!({"changed": changed, "removed": removed, "backups": collections}),
         lines: vec![
             format!("changed       {changed}"),
@@ -61,5 +62,5 @@ pub async fn apply<T>(
             format!("backups       {copies}"),
         ],
     };
-    (outcome, written)
+    (outcome, report)
 }

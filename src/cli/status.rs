@@ -1,7 +1,7 @@
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use itertools::Itertools;
 use serde::Serialize;
 use serde_json::json;
@@ -47,9 +47,9 @@ struct InputStatus {
 
 pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
     if args.wait && !settings.broker.has_management() {
-        Err(Usage(anyhow!(
+        bail!(Usage(anyhow!(
             "--wait needs amqp.management_url, because AMQP cannot count the messages that workers hold"
-        )))?;
+        )));
     }
     if args.wait {
         wait_until_idle(async || of_all(&settings.inputs).await).await?;
@@ -66,9 +66,13 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         Ok(all) => {
             let mut rows = Vec::new();
             for (input, queues) in settings.inputs.iter().zip(&all) {
-                lines.extend((all.len() > 1).then(|| format!("input         {}", input.name)));
+                if all.len() > 1 {
+                    lines.push(format!("input         {}", input.name));
+                }
                 lines.extend(describe(queues));
-                lines.extend((all.len() > 1).then(String::new));
+                if all.len() > 1 {
+                    lines.push(String::new());
+                }
                 errors.extend(queues.management_error.iter().map(ToString::to_string));
                 rows.push(json!(queues));
             }
@@ -93,12 +97,13 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         args.format.report(row, printable_lines(&lines))?;
     }
     // Only this comparison needs the corrections, so a broken file of them is just a warning.
-    match (!replicas.is_empty()).then(|| settings.rules_with_corrections()) {
-        Some(Ok(rules)) => replicas.warn(&rules),
-        Some(Err(error)) => output::note(format_args!(
-            "warning: cannot compare these rules with the replicas': {error:#}"
-        )),
-        None => {}
+    if !replicas.is_empty() {
+        match settings.rules_with_corrections() {
+            Ok(rules) => replicas.warn(&rules),
+            Err(error) => output::note(format_args!(
+                "warning: cannot compare these rules with the replicas': {error:#}"
+            )),
+        }
     }
     for error in errors.iter().unique() {
         output::note(format_args!("error: {error}"));
@@ -112,19 +117,17 @@ fn describe(queues: &InputStatus) -> Vec<String> {
     } else {
         " (not declared yet)"
     };
-    let unacked = queues.unacked.map(|count| count.to_string());
+    let unacked = match queues.unacked {
+        Some(count) => count.to_string(),
+        None => "unknown; see amqp.management_url".into(),
+    };
     vec![
         format!("queue         {}{remark}", queues.queue),
         format!(
             "queue depth   {} waiting, not counting those that workers hold",
             queues.queue_depth
         ),
-        format!(
-            "unacked       {}",
-            unacked
-                .as_deref()
-                .unwrap_or("unknown; see amqp.management_url")
-        ),
+        format!("unacked       {unacked}"),
         format!("consumers     {}", queues.consumers),
         format!("dead letters  {}", queues.dead_letters),
     ]
@@ -140,10 +143,11 @@ async fn of_input(Input { broker, .. }: &Input) -> Result<InputStatus, amqp::Err
     let dead = connection.inspect(Queue::Dead).await?.unwrap_or_default();
     connection.close().await;
     let (is_declared, work) = (work.is_some(), work.unwrap_or_default());
-    let unacked = match is_declared {
-        true => (broker.ask_management(Queue::Work).await.transpose())
-            .map(|managed| managed?.messages_unacknowledged),
-        false => Ok(broker.has_management().then_some(0)),
+    let unacked = if is_declared {
+        let managed = broker.ask_management(Queue::Work).await.transpose();
+        managed.map(|managed| managed?.messages_unacknowledged)
+    } else {
+        Ok(broker.has_management().then_some(0))
     };
     Ok(InputStatus {
         queue: broker.queue_name(Queue::Work).to_string(),

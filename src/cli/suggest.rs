@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use anyhow::anyhow;
+use anyhow::{anyhow, bail};
 use indicatif::ProgressBar;
 use itertools::Itertools;
 use serde_json::json;
@@ -17,9 +17,9 @@ use crate::tools::repair::dedupe::suggest::{MAX_NAMES, Rename, Suggestions, sugg
 pub async fn run(field: &str, format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
     let rules = &settings.rules;
     if field == "_id" || rules.key.iter().any(|part| part == field) {
-        Err(Usage(anyhow!(
+        bail!(Usage(anyhow!(
             "--suggest needs a field outside the key, such as a stock code"
-        )))?;
+        )));
     }
     let path = FieldPath::new(field).map_err(Usage)?;
     let bar = &mut ProgressBar::hidden();
@@ -27,10 +27,10 @@ pub async fn run(field: &str, format: Format, settings: &Settings) -> anyhow::Re
     bar.finish_and_clear();
     let with_rules = || rules.table.iter().map(|field| field.path.as_str());
     if !found.has_values && !with_rules().contains(&field) {
-        Err(Usage(anyhow!(
+        bail!(Usage(anyhow!(
             "no company has a value for {field:?}; the fields with a rule are {}",
             with_rules().join(", ")
-        )))?;
+        )));
     }
 
     if !format.json {
@@ -57,9 +57,10 @@ fn cell(name: &str) -> String {
     let start = text::fold_width(name);
     let is_text = !start.starts_with(['=', '+', '-', '@']) && start.parse::<f64>().is_err();
     let name = format!("{}{name}", if is_text { "" } else { "\u{200b}" });
-    match name.contains([',', ';', '"']) {
-        true => format!("\"{}\"", name.replace('"', "\"\"")),
-        false => name,
+    if name.contains([',', ';', '"']) {
+        format!("\"{}\"", name.replace('"', "\"\""))
+    } else {
+        name
     }
 }
 

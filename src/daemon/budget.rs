@@ -59,7 +59,8 @@ impl<'a> Credit<'a> {
             return Ok(Some(spent));
         }
         self.give_back();
-        let turn = (self.room.clone()).acquire_many_owned(weight.max(self.budget.slice) as u32);
+        let permits = weight.max(self.budget.slice) as u32;
+        let turn = self.room.clone().acquire_many_owned(permits);
         Ok(self.held.insert(turn.await?).split(weight))
     }
 

@@ -78,8 +78,9 @@ impl Task<'_> {
     async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Request>) -> anyhow::Result<()> {
         let mut backoff = Backoff::new();
         loop {
-            self.fresh
-                .extend(std::iter::from_fn(|| inbox.try_recv().ok()));
+            while let Ok(request) = inbox.try_recv() {
+                self.fresh.push_back(request);
+            }
             // The messages of a lost channel are delivered and rejected again.
             self.fresh.retain(|request| !request.reply.is_closed());
             self.refused.retain(|request| !request.reply.is_closed());
@@ -123,9 +124,9 @@ impl Task<'_> {
             None => Publisher::open(self.intake.broker(), Queue::Dead).await?,
         };
         if self.intake.shared.wind_down.is_cancelled() {
-            self.fresh
-                .drain(..)
-                .for_each(|request| _ = request.reply.send(false));
+            for request in self.fresh.drain(..) {
+                let _ = request.reply.send(false);
+            }
         }
         let is_retry = !self.refused.is_empty() && self.next_retry <= Instant::now();
         let queue = if is_retry {
@@ -154,7 +155,9 @@ impl Task<'_> {
                 Err(error) => all_taken &= self.settle(request, Err(error)),
             }
         }
-        let results = (publisher.publish(&letters, |why| self.condition.fails(why))).await;
+        let results = publisher
+            .publish(&letters, |why| self.condition.fails(why))
+            .await;
         for ((request, trace), result) in sent.into_iter().zip(results) {
             all_taken &= self.settle(request, result.map(|()| trace));
         }
@@ -182,11 +185,9 @@ impl Task<'_> {
                 true
             }
             Err(error) => {
-                let (bytes, detail) = (
-                    request.reject.message.body_length,
-                    text::excerpt(detail, 300),
-                );
-                (self.condition).fails(format!(
+                let bytes = request.reject.message.body_length;
+                let detail = text::excerpt(detail, 300);
+                self.condition.fails(format!(
                     "{error}; holding a reject of {bytes} bytes ({reason}: {detail:?})"
                 ));
                 self.refused.push_back(request);

@@ -48,7 +48,10 @@ impl FieldWatch {
     }
 
     fn log_skipped(&self, field: &WatchedField, detail: &str) {
-        let mut last = (field.logged_at.lock()).unwrap_or_else(PoisonError::into_inner);
+        let mut last = field
+            .logged_at
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner);
         if last.is_none_or(|last| last.elapsed() >= LOG_INTERVAL) {
             *last = Some(Instant::now());
             let total = field.counters[Presence::Invalid as usize].get();
@@ -101,17 +104,14 @@ mod tests {
         let decoder = Decoder::new(rules, mapping, 1000).watched_by(watch);
         let bytes = br#"[{"name": "a", "abbs": "A"}, {"name": "b"}]"#;
         let body = decoder.parse(bytes, Labels::default(), usize::MAX).unwrap();
-        let mut first = (decoder.validate(&body, Envelope::default(), 1, |_| ())).unwrap();
+        let mut first = decoder
+            .validate(&body, Envelope::default(), 1, |_| ())
+            .unwrap();
         assert_eq!((first.records.len(), first.count), (1, 2));
         let rest = decoder.records_from(first.rest.unwrap(), &body, Envelope::default());
         first.records.extend(rest);
-        assert!(
-            first
-                .records
-                .iter()
-                .map(|record| &record.key[0])
-                .eq(["a", "b"])
-        );
+        let names = first.records.iter().map(|record| &record.key[0]);
+        assert!(names.eq(["a", "b"]));
         let count = |outcome| metrics.field_values("site", "abbs", outcome).get();
         assert_eq!(Presence::NAMES.map(count), [1, 1, 0]);
     }

@@ -74,10 +74,8 @@ async fn start_up(
     }
     condition.holds();
     // Ingest needs no lock, so the locks collection is diagnosed after readiness.
-    report(
-        Locks::new(&store.mongo.config).diagnose().await,
-        &mut logged,
-    )
+    let locks = Locks::new(&store.mongo.config);
+    report(locks.diagnose().await, &mut logged)
 }
 
 /// Logs each warning once, and turns a failure into an error.

@@ -63,18 +63,17 @@ impl Input {
                 name != DEFAULT,
                 "{section} is the input of amqp.queue; choose another name"
             );
-            let queue = (settings.queue).with_context(|| format!("{section}.queue is required"))?;
-            let mut mapping =
-                (mapping.clone()).with(&settings.fields, rules, &format!("{section}.fields"))?;
+            let queue = settings
+                .queue
+                .with_context(|| format!("{section}.queue is required"))?;
+            let key = format!("{section}.fields");
+            let mut mapping = mapping.clone().with(&settings.fields, rules, &key)?;
             mapping.root = settings.root;
             mapping.sources = Vec::from_iter(settings.source.map(|site| text::clean(&site).into()));
+            let broker =
+                broker.for_queue(&section, queue, settings.exchange, settings.routing_keys)?;
             inputs.push(Self {
-                broker: broker.for_queue(
-                    &section,
-                    queue,
-                    settings.exchange,
-                    settings.routing_keys,
-                )?,
+                broker,
                 name,
                 mapping,
             });

@@ -41,7 +41,9 @@ pub fn inflate(bytes: &[u8], max_bytes: usize) -> Result<Cow<'_, [u8]>, Rejectio
         _ => return Ok(bytes.into()),
     };
     let mut inflated = Vec::new();
-    (reader.take(max_bytes as u64 + 1).read_to_end(&mut inflated))
+    reader
+        .take(max_bytes as u64 + 1)
+        .read_to_end(&mut inflated)
         .map_err(|error| Malformed.because(format!("damaged {format} data: {error}")))?;
     validate_length(inflated.len(), max_bytes, " after inflating")?;
     Ok(inflated.into())

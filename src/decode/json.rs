@@ -61,17 +61,19 @@ fn mark_huge_integers(text: &str) -> Cow<'_, str> {
     let mut rest = text;
     while let Some(c) = rest.chars().next() {
         let is_number = !strings.is_inside(u8::try_from(c).unwrap_or(0)) && is_of_number(c);
-        let length = match is_number {
-            true => rest.len() - rest.trim_start_matches(is_of_number).len(),
-            false => c.len_utf8(),
+        let length = if is_number {
+            rest.len() - rest.trim_start_matches(is_of_number).len()
+        } else {
+            c.len_utf8()
         };
         let token;
         (token, rest) = rest.split_at(length);
         let digits = token.strip_prefix('-').unwrap_or(token);
         let is_long = digits.len() >= MIN_DIGITS && digits.bytes().all(|b| b.is_ascii_digit());
-        match is_long && token.parse::<i64>().is_err() {
-            true => marked.extend(["\"", HUGE_INTEGER, token, "\""]),
-            false => marked.push_str(token),
+        if is_long && token.parse::<i64>().is_err() {
+            marked.extend(["\"", HUGE_INTEGER, token, "\""]);
+        } else {
+            marked.push_str(token);
         }
     }
     marked.into()

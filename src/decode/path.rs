@@ -29,7 +29,9 @@ impl Json {
             (before.is_empty() || before.ends_with('.'))
                 && (after.is_empty() || after.starts_with('.'))
         })?;
-        let parent = (before.strip_suffix('.')).map_or(Some(self), |path| self.at(path))?;
+        let parent = before
+            .strip_suffix('.')
+            .map_or(Some(self), |path| self.at(path))?;
         let children = parent.children()?;
         let found = children
             .iter()

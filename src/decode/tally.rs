@@ -2,7 +2,7 @@
 
 use itertools::izip;
 
-use super::mapping::{Mapping, Paths};
+use super::mapping::Mapping;
 use crate::merge::Rules;
 use crate::text;
 
@@ -47,16 +47,16 @@ impl Tally {
         }
     }
 
-    pub fn count(&mut self, place: usize, presence: Presence) {
-        self.fields[place].counts[presence as usize] += 1;
+    pub fn count(&mut self, index: usize, presence: Presence) {
+        self.fields[index].counts[presence as usize] += 1;
     }
 
     /// Adds all but the reasons.
     pub fn add(&mut self, other: &Self) {
         self.records += other.records;
-        for (ours, theirs) in self.fields.iter_mut().zip(&other.fields) {
-            ours.is_matched |= theirs.is_matched;
-            ours.counts = [0, 1, 2].map(|at| ours.counts[at] + theirs.counts[at]);
+        for (ours, added) in self.fields.iter_mut().zip(&other.fields) {
+            ours.is_matched |= added.is_matched;
+            ours.counts = [0, 1, 2].map(|at| ours.counts[at] + added.counts[at]);
         }
     }
 
@@ -70,13 +70,16 @@ impl Tally {
             None => "",
         };
         let fields = izip!(mapping.all(), own.all(), &self.fields[..read]);
-        let unmatched = fields.filter(|(paths, own, field)| paths != own && !field.is_matched);
-        let warning = |(paths, own, _): (&Paths, &Paths, _)| {
-            let (paths, field) = (paths.join("` or `"), own[0].clone());
-            let text =
-                format!("the path `{paths}` of {field} has matched nothing in {records}{advice}");
-            (field, text)
-        };
-        unmatched.map(warning).collect()
+        let mut warnings = Vec::new();
+        for (paths, own, tally) in fields {
+            if paths != own && !tally.is_matched {
+                let (paths, field) = (paths.join("` or `"), own[0].clone());
+                let text = format!(
+                    "the path `{paths}` of {field} has matched nothing in {records}{advice}"
+                );
+                warnings.push((field, text));
+            }
+        }
+        warnings
     }
 }

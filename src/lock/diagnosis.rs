@@ -39,7 +39,8 @@ impl Locks {
         } else if let Some(index) = indexes.iter().find(|index| index.expiring) {
             Some(format!("the TTL index {}", index.name))
         } else {
-            (indexes.iter().find(is_foreign)).map(|i| format!("the unique index {}", i.name))
+            let foreign = indexes.iter().find(is_foreign);
+            foreign.map(|index| format!("the unique index {}", index.name))
         })
     }
 

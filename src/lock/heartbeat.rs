@@ -107,10 +107,8 @@ impl Locks {
         let command = self.with_simple_collation(command).await?;
         let read = |beat: &Document| {
             let age = beat.get_i64("age").ok()?.try_into().unwrap_or(0);
-            Some((
-                beat.get_str("fingerprint").ok()?.into(),
-                Duration::from_millis(age),
-            ))
+            let fingerprint = beat.get_str("fingerprint").ok()?;
+            Some((fingerprint.into(), Duration::from_millis(age)))
         };
         let beats = self.mongo.list(command, DEADLINE).await?;
         Ok(beats.iter().filter_map(read).collect())

@@ -22,7 +22,7 @@ pub use heartbeat::{BEAT_INTERVAL, Heartbeat};
 pub use lease::{Attempt, Claim, Lease};
 
 use crate::backoff::Backoff;
-use crate::mongo::{self, DUPLICATE_KEY, DefaultCollation, Mongo, MongoConfig};
+use crate::mongo::{self, DUPLICATE_KEY, DefaultCollation, Mongo, MongoConfig, Verb, Written};
 
 pub const DEFAULT_TTL: Duration = Duration::from_secs(30);
 pub const TTLS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
@@ -91,15 +91,11 @@ impl Locks {
 
     /// Makes a statement compare names and tokens exactly.
     async fn with_simple_collation(&self, statement: Document) -> Result<Document, mongo::Error> {
-        let known = *self.collation.lock().await;
-        let collation = match known {
-            Some(collation) => collation,
-            None => {
-                self.mongo
-                    .default_collation(self.collection_name(), DEADLINE)
-                    .await?
-            }
-        };
+        if let Some(collation) = *self.collation.lock().await {
+            return Ok(collation.make_simple(statement));
+        }
+        let name = self.collection_name();
+        let collation = self.mongo.default_collation(name, DEADLINE).await?;
         self.collation.lock().await.get_or_insert(collation);
         Ok(collation.make_simple(statement))
     }
@@ -156,9 +152,7 @@ impl Locks {
         let Some(lease) = Lease::read(&document, asked) else {
             return Err(mongo::Error::Other("the lock was neither granted nor held".into()).into());
         };
-        let has_our_token = document
-            .get_str("token")
-            .is_ok_and(|token| token == claim.token);
+        let has_our_token = document.get_str("token").ok() == Some(&claim.token);
         Ok(if has_our_token && lease.expires_at.is_some() {
             Attempt::Granted(lease)
         } else {
@@ -174,22 +168,17 @@ impl Locks {
         ttl: Option<Duration>,
     ) -> Result<Option<Lease>, Error> {
         let asked = Instant::now();
-        let document = self
-            .step(doc! {"name": name, "token": token}, steps::renew(ttl))
-            .await?;
+        let filter = doc! {"name": name, "token": token};
+        let document = self.step(filter, steps::renew(ttl)).await?;
         let lease = document.and_then(|document| Lease::read(&document, asked));
         Ok(lease.filter(|lease| lease.expires_at.is_some()))
     }
 
     /// `false` for another token, or a lease that ran out.
     pub async fn release(&self, name: &str, token: &str) -> Result<bool, Error> {
-        let document = self
-            .step(doc! {"name": name, "token": token}, steps::release())
-            .await?;
-        Ok(
-            document
-                .is_some_and(|document| document.get_bool("locked").is_ok_and(|locked| !locked)),
-        )
+        let filter = doc! {"name": name, "token": token};
+        let document = self.step(filter, steps::release()).await?;
+        Ok(document.is_some_and(|document| document.get_bool("locked").ok() == Some(false)))
     }
 
     /// Frees a lock by force, and leaves one document of that name. `false` if there is none.
@@ -205,13 +194,9 @@ impl Locks {
         let Some(id) = found.first().and_then(|highest| highest.get("_id")) else {
             return Ok(false);
         };
-        let filter = doc! {"name": name, "_id": {"$ne": id}};
         if found.len() > 1 {
-            let others = self
-                .with_simple_collation(doc! {"q": filter, "limit": 0})
-                .await?;
-            self.mongo
-                .bulk(mongo::Verb::Delete, self.collection_name(), vec![others])
+            let others = doc! {"q": {"name": name, "_id": {"$ne": id}}, "limit": 0};
+            self.write_one(Verb::Delete, others)
                 .await?
                 .without_errors()?;
         }
@@ -228,10 +213,8 @@ impl Locks {
             "cursor": {"batchSize": i32::MAX},
         };
         let held = self.mongo.list(command, DEADLINE).await?;
-        Ok(held
-            .iter()
-            .filter_map(|document| Lease::read(document, asked))
-            .collect())
+        let leases = held.iter().filter_map(|lock| Lease::read(lock, asked));
+        Ok(leases.collect())
     }
 
     async fn step(
@@ -256,42 +239,38 @@ impl Locks {
         })
     }
 
+    async fn write_one(&self, verb: Verb, statement: Document) -> Result<Written, mongo::Error> {
+        let statements = vec![self.with_simple_collation(statement).await?];
+        let name = self.collection_name();
+        self.mongo.bulk(verb, name, statements).await
+    }
+
     /// Creates a free lock's document. This is separate from the grant, because the server logs an
     /// error when findAndModify upserts race.
     async fn create(&self, name: &str) -> Result<(), Error> {
         let free = doc! {"$setOnInsert": {"locked": false}};
         let upsert = doc! {"q": {"name": name}, "u": free, "upsert": true};
-        let upsert = self.with_simple_collation(upsert).await?;
-        let written = self
-            .mongo
-            .bulk(mongo::Verb::Update, self.collection_name(), vec![upsert])
-            .await?;
+        let written = self.write_one(Verb::Update, upsert).await?;
         let key = KEY.map(String::from);
-        if (written.errors.iter()).any(|e| e.code == DUPLICATE_KEY && !e.is_duplicate_in(&key)) {
+        let mut duplicates = written.errors.iter().filter(|e| e.code == DUPLICATE_KEY);
+        if duplicates.any(|error| !error.is_duplicate_in(&key)) {
             return Err(Error::Foreign("a unique index"));
         }
         Ok(written.without_errors().map(drop)?)
     }
 
     async fn ensure_index(&self) -> Result<(), Error> {
-        let indexes = self.mongo.indexes(self.collection_name(), DEADLINE).await?;
+        let (mongo, name) = (&self.mongo, self.collection_name());
+        let indexes = mongo.indexes(name, DEADLINE).await?;
         *self.collation.lock().await = Some(DefaultCollation::among(&indexes));
         if let Some(index) = indexes.iter().find(|index| index.expiring) {
             return Err(Error::Expiring(index.name.clone()));
         }
-        if self
-            .mongo
-            .guard_among(self.collection_name(), &indexes, &KEY, DEADLINE)
-            .await?
-            .is_some()
-        {
+        let guard = mongo.guard_among(name, &indexes, &KEY, DEADLINE).await?;
+        if guard.is_some() {
             return Ok(());
         }
-        match self
-            .mongo
-            .build_unique_index(self.collection_name(), &KEY, DEADLINE)
-            .await
-        {
+        match mongo.build_unique_index(name, &KEY, DEADLINE).await {
             Err(error) if error.code() == Some(DUPLICATE_KEY) => {
                 Err(self.explain_duplicates().await?)
             }

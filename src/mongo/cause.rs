@@ -201,7 +201,10 @@ fn of_selection(message: &str) -> Error {
         });
     };
     // While some server fails for another reason, it may yet become usable.
-    if (servers.iter()).all(|(state, _)| certificate_fault(state).is_some()) {
+    if servers
+        .iter()
+        .all(|(state, _)| certificate_fault(state).is_some())
+    {
         return of_connection(first_state);
     }
     let is_everywhere = |word| servers.iter().all(|(state, _)| state.contains(word));
@@ -214,9 +217,10 @@ fn of_selection(message: &str) -> Error {
         format!("{addresses}: {}", alike[0].0)
     });
     let states = text::excerpt(&states.collect_vec().join("; "), 300);
-    Error::Other(match message.contains("Type: Rs") {
-        true => format!("there is no primary: {states}"),
-        false => format!("cannot reach {states}"),
+    Error::Other(if message.contains("Type: Rs") {
+        format!("there is no primary: {states}")
+    } else {
+        format!("cannot reach {states}")
     })
 }
 

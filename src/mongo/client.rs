@@ -87,13 +87,12 @@ impl Mongo {
         match read {
             Ok(url) if url.fingerprint != pool.url.fingerprint => {
                 info!("mongo.url or its certificates have changed; connecting anew");
-                (pool.url, pool.client) = (url, None);
+                pool.url = url;
+                pool.client = None;
             }
             Err(error) if !was_unreadable => {
-                warn!(
-                    error = format!("{error:#}"),
-                    "keeping the last usable mongo.url"
-                );
+                let error = format!("{error:#}");
+                warn!(error, "keeping the last usable mongo.url");
             }
             _ => {}
         }
@@ -199,7 +198,8 @@ impl Mongo {
         let _abort = AbortOnDropHandle::new(task);
         let mut pool = self.pool.lock().await;
         if pool.generation == generation {
-            (pool.generation, pool.client) = (generation + 1, None);
+            pool.generation += 1;
+            pool.client = None;
         }
         Err(Error::Unanswered(started.elapsed()))
     }
@@ -208,7 +208,9 @@ impl Mongo {
 async fn connect(url: &Url) -> Result<Client, Error> {
     // A mongodb+srv URL is looked up here.
     let lookup = timeout(CONNECT_DEADLINE, ClientOptions::parse(url.parsed.clone()));
-    let options = (lookup.await).map_err(|_| Error::Unanswered(CONNECT_DEADLINE))?;
+    let Ok(options) = lookup.await else {
+        return Err(Error::Unanswered(CONNECT_DEADLINE));
+    };
     let mut options = options.map_err(|error| match &*error.kind {
         ErrorKind::InvalidArgument { message, .. } => Error::Setup {
             cause: format!("the driver refuses mongo.url ({message})"),
@@ -216,8 +218,11 @@ async fn connect(url: &Url) -> Result<Client, Error> {
         },
         _ => error.into(),
     })?;
-    (options.app_name).get_or_insert(env!("CARGO_PKG_NAME").into());
+    let name = env!("CARGO_PKG_NAME");
+    options.app_name.get_or_insert(name.into());
     options.connect_timeout.get_or_insert(CONNECT_DEADLINE);
-    (options.server_selection_timeout).get_or_insert(CONNECT_DEADLINE);
+    options
+        .server_selection_timeout
+        .get_or_insert(CONNECT_DEADLINE);
     Ok(Client::with_options(options)?)
 }

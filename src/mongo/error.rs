@@ -49,8 +49,10 @@ impl Error {
 
     /// The error for a `writeConcernError` in a reply.
     pub(super) fn of_write_concern(failure: &RawDocument) -> Self {
-        let cause = (failure.get_str("errmsg"))
-            .map_or_else(|_| describe(failure), |message| text::excerpt(message, 300));
+        let cause = match failure.get_str("errmsg") {
+            Ok(message) => text::excerpt(message, 300),
+            Err(_) => describe(failure),
+        };
         match failure.get_i32("code") {
             // UnknownReplWriteConcern, UnsatisfiableWriteConcern
             Ok(79 | 100) => Self::Setup {

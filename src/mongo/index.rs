@@ -27,7 +27,8 @@ impl Index {
             name: spec.get_str("name")?.into(),
             fields: spec.get_document("key")?.keys().cloned().collect(),
             unique: !matches!(spec.get("unique"), None | Some(Bson::Boolean(false))),
-            collated: (spec.get_document("collation"))
+            collated: spec
+                .get_document("collation")
                 .is_ok_and(|collation| collation.get_str("locale").ok() != Some("simple")),
             expiring: spec.contains_key("expireAfterSeconds"),
             partial: spec.contains_key("partialFilterExpression"),
@@ -133,13 +134,10 @@ impl Mongo {
         fields: &[impl AsRef<str>],
     ) -> Result<Option<String>, Error> {
         // A unique index takes a missing field for null.
-        let part = |field: &str| {
-            (
-                field.to_owned(),
-                doc! {"$ifNull": [format!("${field}"), null]}.into(),
-            )
-        };
-        let key: Document = fields.iter().map(AsRef::as_ref).map(part).collect();
+        let mut key = Document::new();
+        for field in fields.iter().map(AsRef::as_ref) {
+            key.insert(field, doc! {"$ifNull": [format!("${field}"), null]});
+        }
         let command = doc! {
             "aggregate": collection,
             "pipeline": [
@@ -172,9 +170,10 @@ pub enum DefaultCollation {
 impl DefaultCollation {
     /// The index on `_id` always has the collection's collation.
     pub fn among(indexes: &[Index]) -> Self {
-        match indexes.iter().any(|i| i.collated && i.is_on(&["_id"])) {
-            true => Self::Other,
-            false => Self::Simple,
+        if indexes.iter().any(|i| i.collated && i.is_on(&["_id"])) {
+            Self::Other
+        } else {
+            Self::Simple
         }
     }
 

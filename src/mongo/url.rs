@@ -100,9 +100,10 @@ fn split(query: &str) -> anyhow::Result<Vec<UrlOption<'_>>> {
     for pair in pairs.filter(|pair| !pair.is_empty()) {
         let (name, value) = pair.split_once('=').context(MALFORMED)?;
         // A name that follows a password could be the rest of it, after a bare `&`.
-        let label = match options.last().is_some_and(|o| o.key.contains("password")) {
-            true => "the option after the password",
-            false => name,
+        let label = if options.last().is_some_and(|o| o.key.contains("password")) {
+            "the option after the password"
+        } else {
+            name
         };
         let (key, value) = (name.to_lowercase(), value.into());
         options.push(UrlOption { key, value, label });

@@ -9,7 +9,6 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use lapin::Channel;
-use lapin::uri::AMQPUri;
 
 use self::stream::Inflow;
 use crate::amqp::error::{ACCESS_REFUSED, NOT_ALLOWED, in_time};
@@ -35,17 +34,14 @@ impl Connection {
     /// Connects to the first node that answers. `role` shows in the broker's list of connections.
     pub async fn open(broker: &Broker, role: &str) -> Result<Self, Error> {
         let access = broker.current_access();
-        let attempt = async |(node, place): (&AMQPUri, u32)| {
-            tokio::time::sleep(STAGGER * place).await;
-            let address = format!("{}:{}", node.authority.host, node.authority.port);
-            (
-                address,
-                in_time(stream::connect(node.clone(), access.tls.clone(), role)).await,
-            )
-        };
         let mut attempts = FuturesUnordered::new();
-        for node in access.nodes.iter().zip(0..) {
-            attempts.push(attempt(node));
+        for (node, index) in access.nodes.iter().zip(0..) {
+            let connecting = stream::connect(node.clone(), access.tls.clone(), role);
+            attempts.push(async move {
+                tokio::time::sleep(STAGGER * index).await;
+                let address = format!("{}:{}", node.authority.host, node.authority.port);
+                (address, in_time(connecting).await)
+            });
         }
         let (mut failures, mut refusal) = (Vec::new(), None);
         while let Some((address, outcome)) = attempts.next().await {
@@ -77,25 +73,34 @@ impl Connection {
         in_time(self.inner.create_channel()).await
     }
 
+    pub(super) async fn confirming_channel(&self) -> Result<Channel, Error> {
+        let channel = self.channel().await?;
+        in_time(channel.confirm_select(Default::default())).await?;
+        Ok(channel)
+    }
+
     pub async fn close(&self) {
         let _ = in_time(self.inner.close(200, "done".into())).await;
     }
 }
 
+pub(super) async fn close_channel(channel: &Channel) -> Result<(), Error> {
+    in_time(channel.close(200, "done".into())).await
+}
+
 /// Explains a certificate that OpenSSL accepts and rustls rejects, from rustls's error text.
 fn certificate_fault(error: &str) -> Option<&'static str> {
-    let faults = [
-        (
-            "CaUsedAsEndEntity",
+    if error.contains("CaUsedAsEndEntity") {
+        Some(
             "the broker's certificate is marked as a CA, as a self-signed one is by default; reissue it \
              with `-addext basicConstraints=critical,CA:FALSE -addext subjectAltName=DNS:HOST`",
-        ),
-        (
-            "UnsupportedCertVersion",
+        )
+    } else if error.contains("UnsupportedCertVersion") {
+        Some(
             "the certificate in amqp.cert_file, or the broker's, is of X.509 version 1; reissue it with \
              an extension, as in `openssl x509 -req -extfile <(echo basicConstraints=CA:FALSE)`",
-        ),
-    ];
-    let fault = faults.into_iter().find(|(name, _)| error.contains(name));
-    fault.map(|(_, explanation)| explanation)
+        )
+    } else {
+        None
+    }
 }

@@ -42,14 +42,18 @@ pub fn sanitize(bytes: &mut [u8]) -> Option<(Frame, usize)> {
 pub fn drop_headers(bytes: &mut [u8]) -> Option<usize> {
     let total = bytes.len();
     let mut frame = Cursor(bytes);
-    (frame.take(3)?[0] == HEADER_FRAME).then_some(())?;
+    if frame.take(3)?[0] != HEADER_FRAME {
+        return None;
+    }
     let length = frame.length(4)?;
-    frame.take(12)?;
+    frame.skip(12)?;
     let present = frame.length(2)?;
     for _ in (14..16).filter(|bit| present >> bit & 1 == 1) {
         frame.text()?;
     }
-    (present >> HEADERS_BIT & 1 == 1).then_some(())?;
+    if present >> HEADERS_BIT & 1 == 0 {
+        return None;
+    }
     let cut = frame.sized(4)?.len();
     let shorter = u32::try_from(length.checked_sub(cut)?).ok()?;
     let end = total - frame.0.len();
@@ -67,12 +71,13 @@ impl<'a> Cursor<'a> {
         self.0.split_off_mut(..count)
     }
 
+    fn skip(&mut self, count: usize) -> Option<()> {
+        self.take(count).map(drop)
+    }
+
     fn length(&mut self, width: usize) -> Option<usize> {
-        Some(
-            self.take(width)?
-                .iter()
-                .fold(0, |sum, &byte| sum << 8 | usize::from(byte)),
-        )
+        let bytes = self.take(width)?.iter();
+        Some(bytes.fold(0, |sum, &byte| sum << 8 | usize::from(byte)))
     }
 
     fn sized(&mut self, width: usize) -> Option<&'a mut [u8]> {
@@ -93,19 +98,19 @@ impl<'a> Cursor<'a> {
             CONNECTION_START => {
                 const FIELD: &[u8] = b"\x07versionS";
                 let start = self.0.windows(FIELD.len()).position(|b| b == FIELD)?;
-                self.take(start + FIELD.len())?;
+                self.skip(start + FIELD.len())?;
                 let version = String::from_utf8_lossy(self.sized(4)?).into();
                 Frame::Greeting { version }
             }
             CONNECTION_TUNE => {
-                self.take(2)?;
+                self.skip(2)?;
                 let frame_max = self.length(4)?;
                 Frame::Tuning { frame_max }
             }
             BASIC_DELIVER => {
                 // A consumer tag, a delivery tag and a flag, an exchange, a routing key.
                 self.text()?;
-                self.take(9)?;
+                self.skip(9)?;
                 self.text()?;
                 self.text()?;
                 Frame::Delivery
@@ -115,7 +120,7 @@ impl<'a> Cursor<'a> {
     }
 
     fn content_header(&mut self) -> Option<Frame> {
-        self.take(4)?;
+        self.skip(4)?;
         let body_length = self.length(8)?;
         self.properties();
         Some(Frame::ContentHeader { body_length })
@@ -126,8 +131,8 @@ impl<'a> Cursor<'a> {
         for bit in (2..16).rev().filter(|bit| present >> bit & 1 == 1) {
             match bit {
                 HEADERS_BIT => Cursor(self.sized(4)?).table(0)?,
-                11 | 12 => _ = self.take(1)?,
-                6 => _ = self.take(8)?,
+                11 | 12 => self.skip(1)?,
+                6 => self.skip(8)?,
                 _ => self.text()?,
             }
         }
@@ -166,7 +171,7 @@ impl<'a> Cursor<'a> {
             b'S' | b'x' => self.length(4)?,
             _ => return None,
         };
-        self.take(width).map(drop)
+        self.skip(width)
     }
 }
 

@@ -50,15 +50,15 @@ impl Inflow {
 
     /// Call this for each delivery taken from lapin, or reading stalls. The delivery counts against
     /// `MAX_UNTAKEN_BYTES` until the guard is dropped.
-    pub fn take_delivery(&self) -> Taking<'_> {
-        Taking(self)
+    pub fn take_delivery(&self) -> DeliveryGuard<'_> {
+        DeliveryGuard(self)
     }
 
     /// Makes a paused read fail instead of waiting, since no more deliveries will be taken.
     pub fn abandon(&self) {
         let mut state = self.state();
         state.is_abandoned = true;
-        state.reader.take().into_iter().for_each(Waker::wake);
+        state.wake_reader();
     }
 
     fn poll_room(&self, cx: &Context) -> Poll<io::Result<()>> {
@@ -73,19 +73,25 @@ impl Inflow {
     }
 }
 
-pub struct Taking<'a>(&'a Inflow);
+pub struct DeliveryGuard<'a>(&'a Inflow);
 
-impl Drop for Taking<'_> {
+impl Drop for DeliveryGuard<'_> {
     fn drop(&mut self) {
         let mut state = self.0.state();
         state.untaken_bytes -= state.untaken.pop_front().unwrap_or(0);
         if state.has_room() {
-            state.reader.take().into_iter().for_each(Waker::wake);
+            state.wake_reader();
         }
     }
 }
 
 impl State {
+    fn wake_reader(&mut self) {
+        if let Some(reader) = self.reader.take() {
+            reader.wake();
+        }
+    }
+
     /// The last delivery does not count, since it cannot be taken before all of it is read.
     fn has_room(&self) -> bool {
         self.untaken_bytes - self.untaken.back().unwrap_or(&0) <= MAX_UNTAKEN_BYTES
@@ -127,7 +133,8 @@ impl<S> FrameStream<S> {
         {
             if (1..length).contains(&self.frame_max) {
                 let cut = drop_headers(rest).unwrap_or(0);
-                (self.filled, length) = (self.filled - cut, length - cut);
+                self.filled -= cut;
+                length -= cut;
             }
             self.clean += length;
             match frame {
@@ -155,7 +162,8 @@ impl<S: AsyncRead + Unpin> AsyncRead for FrameStream<S> {
         while this.taken >= this.filled.min(this.clean) {
             ready!(this.inflow.poll_room(cx))?;
             this.buffer.copy_within(this.taken..this.filled, 0);
-            (this.filled, this.clean) = (this.filled - this.taken, this.clean - this.taken);
+            this.filled -= this.taken;
+            this.clean -= this.taken;
             this.taken = 0;
             if this.buffer.len() < this.filled + READ_BYTES {
                 this.buffer.resize(this.filled + READ_BYTES, 0);
@@ -202,10 +210,8 @@ pub async fn connect(
     let shared = inflow.clone();
     let name = format!("{} {role}", env!("CARGO_PKG_NAME"));
     let properties = ConnectionProperties::default().with_connection_name(name.into());
-    let runtime = Runtime::new(RuntimeParts::new(
-        Tokio::current(),
-        FrameReactor(Tokio::current()),
-    ));
+    let reactor = FrameReactor(Tokio::current());
+    let runtime = Runtime::new(RuntimeParts::new(Tokio::current(), reactor));
     let plain = Runtime::tokio_current();
     // Needs its own timeout: it runs on lapin's thread, which the caller's timeout does not stop.
     let open = async move |node: AMQPUri, _| {
@@ -214,10 +220,8 @@ pub async fn connect(
             stream = connecting => stream?,
             _ = plain.sleep(DEADLINE) => Err(io::Error::from(io::ErrorKind::TimedOut))?,
         };
-        Ok(AsyncTcpStream::Plain(FrameStream::new(
-            stream,
-            shared.clone(),
-        )))
+        let stream = FrameStream::new(stream, shared.clone());
+        Ok(AsyncTcpStream::Plain(stream))
     };
     let connection = Connection::connector(node, runtime, open, properties).await?;
     Ok((connection, inflow))
@@ -252,10 +256,8 @@ impl Reactor for FrameReactor {
     ) -> impl Future<Output = io::Result<Self::TcpStream>> + Send + 'static {
         let connecting = self.0.tcp_connect_addr(address);
         async {
-            Ok(FrameStream::new(
-                AsyncTcpStream::Plain(connecting.await?),
-                Arc::default(),
-            ))
+            let stream = AsyncTcpStream::Plain(connecting.await?);
+            Ok(FrameStream::new(stream, Arc::default()))
         }
     }
 }

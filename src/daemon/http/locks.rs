@@ -40,12 +40,12 @@ struct Service {
 pub fn routes(locks: Locks, config: HttpConfig, stop: CancellationToken) -> Router {
     // Each of the three limits is at most a quarter of the connections, leaving one for probes.
     let most = super::max_connections() / 4;
-    let places = |count: usize| Arc::new(Semaphore::new(count.min(most)));
+    let permits = |count: usize| Arc::new(Semaphore::new(count.min(most)));
     let service = Service {
         locks,
-        waiters: places(MAX_WAITERS),
-        tries: places(MAX_OTHERS),
-        holders: places(MAX_OTHERS),
+        waiters: permits(MAX_WAITERS),
+        tries: permits(MAX_OTHERS),
+        holders: permits(MAX_OTHERS),
         stop,
     };
     Router::new()
@@ -60,9 +60,11 @@ pub fn routes(locks: Locks, config: HttpConfig, stop: CancellationToken) -> Rout
         .with_state(Arc::new(service))
 }
 
-fn enter(places: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, ApiError> {
+fn enter(permits: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit, ApiError> {
     let why = "too many lock requests on this replica; try again";
-    (places.clone().try_acquire_owned())
+    permits
+        .clone()
+        .try_acquire_owned()
         .map_err(|_| ApiError::new(StatusCode::TOO_MANY_REQUESTS, why))
 }
 
@@ -95,7 +97,7 @@ async fn acquire(State(service): State<Arc<Service>>, Body(request): Body<Acquir
         ttl: millis("ttl_ms", request.ttl_ms, TTLS)?.unwrap_or(DEFAULT_TTL),
     };
     let wait = millis("wait_ms", request.wait_ms, Duration::ZERO..=MAX_WAIT)?.unwrap_or_default();
-    let place = enter(if wait.is_zero() {
+    let permit = enter(if wait.is_zero() {
         &service.tries
     } else {
         &service.waiters
@@ -107,7 +109,7 @@ async fn acquire(State(service): State<Arc<Service>>, Body(request): Body<Acquir
     let _on_drop = hung_up.clone().drop_guard();
     let (reply, answer) = oneshot::channel();
     tokio::spawn(async move {
-        let _place = place;
+        let _permit = permit;
         let answer = match service.locks.acquire(&claim, wait, &hung_up).await {
             Ok(Attempt::Granted(lease)) => Ok(grant(&lease, &claim.token)),
             Ok(Attempt::Held(holder)) => Err(ApiError::conflict("the lock is held", json!(holder))),
@@ -117,7 +119,9 @@ async fn acquire(State(service): State<Arc<Service>>, Body(request): Body<Acquir
             let _ = service.locks.release(&claim.name, &claim.token).await;
         }
     });
-    (answer.await).map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))?
+    answer
+        .await
+        .map_err(|error| ApiError::new(StatusCode::SERVICE_UNAVAILABLE, error))?
 }
 
 fn not_yours() -> ApiError {
@@ -127,22 +131,23 @@ fn not_yours() -> ApiError {
 async fn renew(State(service): State<Arc<Service>>, Body(request): Body<Renew>) -> Answer {
     let (name, token) = (request.name.0, request.token.0);
     let ttl = millis("ttl_ms", request.ttl_ms, TTLS)?;
-    let _place = enter(&service.holders)?;
+    let _permit = enter(&service.holders)?;
     let lease = service.locks.renew(&name, &token, ttl).await?;
     Ok(grant(&lease.ok_or_else(not_yours)?, &token))
 }
 
 async fn release(State(service): State<Arc<Service>>, Body(request): Body<Release>) -> Answer {
     let (name, token) = (request.name.0, request.token.0);
-    let _place = enter(&service.holders)?;
+    let _permit = enter(&service.holders)?;
     let released = service.locks.release(&name, &token).await?;
-    released
-        .then(|| Json(json!({"name": name})))
-        .ok_or_else(not_yours)
+    if !released {
+        return Err(not_yours());
+    }
+    Ok(Json(json!({"name": name})))
 }
 
 async fn list(State(service): State<Arc<Service>>) -> Answer {
-    let _place = enter(&service.tries)?;
+    let _permit = enter(&service.tries)?;
     Ok(Json(json!({"locks": service.locks.list().await?})))
 }
 

@@ -51,7 +51,7 @@ struct Client {
 /// idle one, or else the oldest of all. So a probe always connects, and lock waiters are evicted
 /// last.
 pub async fn serve(listener: TcpListener, routes: Router) -> anyhow::Result<()> {
-    let (mut clients, places) = (VecDeque::<Client>::new(), max_connections());
+    let (mut clients, limit) = (VecDeque::<Client>::new(), max_connections());
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             // The client disconnected, or the process is out of file descriptors.
@@ -59,7 +59,7 @@ pub async fn serve(listener: TcpListener, routes: Router) -> anyhow::Result<()> 
             continue;
         };
         clients.retain(|client| !client.task.is_finished());
-        if clients.len() >= places {
+        if clients.len() >= limit {
             let oldest_idle = |clients: &VecDeque<Client>| {
                 let is_idle = |client: &Client| Arc::strong_count(&client.requests) < 3;
                 clients.iter().position(is_idle).unwrap_or(0)

@@ -20,7 +20,9 @@ struct Probes {
 impl Probes {
     fn causes(&self) -> Vec<String> {
         let mut causes = self.health.causes();
-        causes.extend(self.stop.is_cancelled().then(|| "draining".into()));
+        if self.stop.is_cancelled() {
+            causes.push("draining".into());
+        }
         causes
     }
 }

@@ -34,7 +34,9 @@ impl Default for LogSettings {
 
 impl LogSettings {
     pub fn install(&self) -> anyhow::Result<()> {
-        let level: LevelFilter = (self.level.parse())
+        let level: LevelFilter = self
+            .level
+            .parse()
             .map_err(|_| anyhow!("log.level must be off, error, warn, info, debug or trace"))?;
         let filter = EnvFilter::builder()
             .with_default_directive(level.into())

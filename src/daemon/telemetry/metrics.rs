@@ -97,6 +97,10 @@ impl Metrics {
             rejected.with_label_values(&[reason]);
         }
         let records = counters("records_total", "Records stored, by effect.", &["outcome"])?;
+        let depths = Opts::new(
+            "queue_messages",
+            "Messages in a queue that no consumer holds.",
+        );
         Ok(Self {
             ready: gauge("ready", "1 while subscribed and able to write, else 0.")?,
             in_flight: gauge("messages_in_flight", "Messages delivered and not acked.")?,
@@ -118,16 +122,7 @@ impl Metrics {
                 "Records in which a field was present, absent or invalid.",
                 &["input", "field", "outcome"],
             )?,
-            depths: register(
-                &registry,
-                IntGaugeVec::new(
-                    Opts::new(
-                        "queue_messages",
-                        "Messages in a queue that no consumer holds.",
-                    ),
-                    &["input", "queue"],
-                ),
-            )?,
+            depths: register(&registry, IntGaugeVec::new(depths, &["input", "queue"]))?,
             waiting: gauge(
                 "records_waiting",
                 "Records held after an error from MongoDB.",
@@ -183,7 +178,8 @@ impl Metrics {
     }
 
     pub fn field_values(&self, input: &str, field: &str, outcome: &str) -> IntCounter {
-        (self.field_values).with_label_values(&[input, field, outcome])
+        self.field_values
+            .with_label_values(&[input, field, outcome])
     }
 
     pub fn track_in_flight(&self) -> InFlight {

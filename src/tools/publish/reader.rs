@@ -65,17 +65,16 @@ impl Reader {
         let rules = &worker.rules;
         let chosen = choices.fields.iter().map(|(field, _)| field.as_str());
         let chosen = chosen.unique().collect_vec();
-        let with_paths = |field: &&str| {
-            let ours = choices.fields.iter().filter(|(theirs, _)| theirs == field);
-            (
-                (*field).into(),
-                ours.map(|(_, path)| path.clone()).collect(),
-            )
-        };
-        let paths = FieldPaths(chosen.iter().map(with_paths).collect());
-        let mut mapping = (choices.base.clone()).with(&paths, rules, "the options")?;
-        let sources = choices.sources.iter();
-        (mapping.sources).extend(sources.map(|site| text::clean(site).into()));
+        let mut paths = FieldPaths::default();
+        for &field in &chosen {
+            let given = choices.fields.iter().filter(|(name, _)| name == field);
+            let given = given.map(|(_, path)| path.clone());
+            paths.0.push((field.into(), given.collect()));
+        }
+        let mut mapping = choices.base.clone().with(&paths, rules, "the options")?;
+        for site in &choices.sources {
+            mapping.sources.push(text::clean(site).into());
+        }
         mapping.root = choices.root.clone().or(mapping.root);
         ensure!(
             !mapping.sources.iter().any(String::is_empty),
@@ -93,9 +92,10 @@ impl Reader {
         }
         // A worker would apply `date_formats` or a pattern again to a date that is sent as text.
         let has_pattern = |field: &Field| field.value_type.is_some() && field.pattern.is_some();
-        let dates = match rules.calendar.has_formats() || rules.table.iter().any(has_pattern) {
-            true => Dates::Wrapped,
-            false => Dates::Text,
+        let dates = if rules.calendar.has_formats() || rules.table.iter().any(has_pattern) {
+            Dates::Wrapped
+        } else {
+            Dates::Text
         };
         Ok(Self {
             dates,
@@ -190,7 +190,8 @@ impl Reader {
     fn message(&self, record: Record) -> Result<EncodedRecord, Rejection> {
         let named = record.naming_its_speakers(&self.worker.rules);
         let body = self.worker.mapping.to_json(&named, self.dates).to_string();
-        (self.worker).decode(body.as_bytes(), Envelope::default(), |_| ())?;
+        let envelope = Envelope::default();
+        self.worker.decode(body.as_bytes(), envelope, |_| ())?;
         Ok(EncodedRecord {
             record,
             body: body.into_bytes(),

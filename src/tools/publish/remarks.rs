@@ -51,13 +51,14 @@ impl<'a> Remarks<'a> {
 
     /// Points out values that are probably not read as the user meant.
     pub fn advise(&mut self, line: u64, object: &Json, columns: &[Column]) {
-        let (columns, checks) = (columns.iter().enumerate(), CHECKS.iter().enumerate());
-        for ((place, column), (kind, check)) in columns.cartesian_product(checks) {
-            if !self.advised.contains(&(place, kind))
-                && let Some(advice) = check(object, column, self.rules)
-            {
-                (self.remark)(format!("line {line}: {advice}"));
-                self.advised.push((place, kind));
+        for (column_index, column) in columns.iter().enumerate() {
+            for (check_index, check) in CHECKS.iter().enumerate() {
+                if !self.advised.contains(&(column_index, check_index))
+                    && let Some(advice) = check(object, column, self.rules)
+                {
+                    (self.remark)(format!("line {line}: {advice}"));
+                    self.advised.push((column_index, check_index));
+                }
             }
         }
     }
@@ -122,8 +123,10 @@ type Check = fn(&Json, &Column, &Rules) -> Option<String>;
 const CHECKS: [Check; 4] = [unsplit_list, decimal_point, absent_mark, rounded_code];
 
 fn unsplit_list(object: &Json, column: &Column, rules: &Rules) -> Option<String> {
-    let mut texts = column.role.is_list().then(|| column.texts(object, rules))?;
-    texts.find_map(|(path, text)| {
+    if !column.role.is_list() {
+        return None;
+    }
+    column.texts(object, rules).find_map(|(path, text)| {
         let mark = text.chars().find(|c| USUAL_SEPARATORS.contains(c))?;
         Some(format!(
             "`{path}` holds '{mark}' and is read as one entry; if it is a list, use --split '{mark}'"
@@ -194,12 +197,8 @@ fn on_entries(
 /// Advice if `object` seems to wrap records instead of being one. `name` holds the name's paths.
 pub fn advice_on_shape(object: &Json, name: &[String]) -> Option<String> {
     let is_split = object.field("columns").is_some() && object.field("data").is_some();
-    if is_split
-        || name
-            .iter()
-            .filter_map(|path| object.at(path))
-            .any(Json::is_numbered)
-    {
+    let mut names = name.iter().filter_map(|path| object.at(path));
+    if is_split || names.any(Json::is_numbered) {
         return Some(
             "this is a table by columns, as pandas writes it; use to_json(orient=\"records\")"
                 .into(),

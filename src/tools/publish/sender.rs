@@ -28,7 +28,8 @@ impl Windows {
     /// Blocks while the broker is behind.
     pub fn push(&mut self, message: EncodedRecord) -> anyhow::Result<()> {
         self.bytes += message.body.len();
-        (self.current).push(Outgoing::json(message.body, message.is_canonical));
+        self.current
+            .push(Outgoing::json(message.body, message.is_canonical));
         if self.current.len() == self.size || self.bytes >= WINDOW_BYTES {
             self.flush()?;
         }

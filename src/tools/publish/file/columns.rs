@@ -84,23 +84,18 @@ pub fn columns(rules: &Rules, mapping: &Mapping, required: &[&str]) -> Vec<Colum
             _ if field.is_list() => Role::List,
             _ => Role::Text,
         };
-        columns.push(column(
-            field.path.as_str(),
-            paths,
-            role,
-            field.value_type.clone(),
-        ));
-        let stamp = field.own_stamp().map(|path| path.as_str());
-        columns.extend(stamp.map(|path| column(path, &[path.into()], Role::Text, time())));
+        let value_type = field.value_type.clone();
+        columns.push(column(field.path.as_str(), paths, role, value_type));
+        if let Some(path) = field.own_stamp().map(|path| path.as_str()) {
+            columns.push(column(path, &[path.into()], Role::Text, time()));
+        }
     }
-    columns.push(column(
-        OBSERVED_AT,
-        &mapping.observed_at,
-        Role::Text,
-        time(),
-    ));
+    let paths = &mapping.observed_at;
+    columns.push(column(OBSERVED_AT, paths, Role::Text, time()));
     // A table keeps only the columns listed here, and a row with `by_source` must be refused.
-    let name = BY_SOURCE.as_str();
-    columns.extend((rules.sources.is_on()).then(|| column(name, &[name.into()], Role::Text, None)));
+    if rules.sources.is_on() {
+        let name = BY_SOURCE.as_str();
+        columns.push(column(name, &[name.into()], Role::Text, None));
+    }
     columns
 }

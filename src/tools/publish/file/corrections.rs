@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{anyhow, ensure};
 use itertools::Itertools;
 
 use super::{Column, Options, Row, objects};
@@ -42,7 +42,10 @@ pub fn read(path: &Path, rules: &Rules) -> anyhow::Result<Corrections> {
 /// author may have meant a rename.
 pub fn short_rows(corrections: &Corrections) -> Option<String> {
     let lines = Some(corrections.short_rows()).filter(|lines| !lines.is_empty())?;
-    let mut named = (lines.iter().take(MAX_LINES_NAMED)).map(|line| format!("line {line}"));
+    let mut named = lines
+        .iter()
+        .take(MAX_LINES_NAMED)
+        .map(|line| format!("line {line}"));
     let more = match lines.len().saturating_sub(MAX_LINES_NAMED) {
         0 => String::new(),
         count => format!(" and {count} more"),
@@ -57,13 +60,13 @@ pub fn short_rows(corrections: &Corrections) -> Option<String> {
 fn correction(row: io::Result<Row<Json>>) -> anyhow::Result<Correction> {
     let Row { line, content } = row?;
     let object = content.map_err(|bad| anyhow!("line {line}: {}", bad.detail))?;
-    let cell = |name: &str| {
-        let text = object.field(name).map(|value| match value {
-            Json::Null => Some(String::new()),
-            value => value.as_str().map(str::to_owned),
-        });
-        let why = || format!("line {line}: `{name}` must be text");
-        text.map(|text| text.with_context(why)).transpose()
+    let cell = |name: &str| match object.field(name) {
+        None => Ok(None),
+        Some(Json::Null) => Ok(Some(String::new())),
+        Some(value) => match value.as_str() {
+            Some(text) => Ok(Some(text.to_owned())),
+            None => Err(anyhow!("line {line}: `{name}` must be text")),
+        },
     };
     Ok(Correction {
         line,

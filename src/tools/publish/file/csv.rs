@@ -46,10 +46,8 @@ pub fn read<'a>(
     let below = sample_rows(sample, delimiter).filter(|row| row.line > header.line);
     let width = width + usize::from(all_end_in_a_delimiter(below, width));
     let rows = Rows::new(input, delimiter, options.max_row_bytes);
-    let rows = rows.map_ok(move |Row { line, content }| Row {
-        line,
-        content: content.map(|texts| (cells(&texts), validate_width(texts.len(), width))),
-    });
+    let rows = rows
+        .map_ok(move |row| row.map(|texts| (cells(&texts), validate_width(texts.len(), width))));
     table::objects(header, rows, options)
 }
 
@@ -66,27 +64,28 @@ fn all_end_in_a_delimiter(rows: impl Iterator<Item = Row<Vec<String>>>, width: u
 }
 
 fn cells(texts: &[String]) -> Vec<Cell> {
-    let cell = |(column, text): (u32, &String)| {
+    let mut cells = Vec::new();
+    for (column, text) in (0..).zip(texts) {
         // Exports for Excel write ="000001" so that it keeps the zeros.
         let formula = text.strip_prefix("=\"").and_then(|t| t.strip_suffix('"'));
-        Cell::new(
-            column,
-            formula.filter(|t| !t.contains('"')).unwrap_or(text),
-            Kind::Text,
-        )
-    };
-    (0..).zip(texts).filter_map(cell).collect()
+        let text = formula.filter(|t| !t.contains('"')).unwrap_or(text);
+        cells.extend(Cell::new(column, text, Kind::Text));
+    }
+    cells
 }
 
 fn validate_width(count: usize, width: usize) -> Result<usize, Rejection> {
-    Err(Reason::Malformed.because(match count {
-        1 if width > 1 => "the row has no delimiter, so it may be a note and not a company".into(),
-        // Even a blank extra cell is an error: a stray delimiter may have shifted the others.
-        _ if count > width => format!(
+    if count == 1 && width > 1 {
+        let why = "the row has no delimiter, so it may be a note and not a company";
+        return Err(Reason::Malformed.because(why));
+    }
+    // Even a blank extra cell is an error: a stray delimiter may have shifted the others.
+    if count > width {
+        return Err(Reason::Malformed.because(format!(
             "the row has {count} cells and the header {width}; quote a cell that holds the delimiter"
-        ),
-        _ => return Ok(count),
-    }))
+        )));
+    }
+    Ok(count)
 }
 
 /// Cuts delimited text into rows of cells.
@@ -114,7 +113,8 @@ impl<R: Read> Rows<R> {
             return Ok(None);
         };
         let content = match content.and_then(|bytes| row_text(&bytes).map(str::to_owned)) {
-            Ok(text) => (self.complete(text)?)
+            Ok(text) => self
+                .complete(text)?
                 .ok_or_else(|| Reason::Malformed.because("a quote is opened and not closed")),
             Err(rejection) => Err(rejection),
         };

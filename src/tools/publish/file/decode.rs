@@ -15,7 +15,8 @@ type Text<'a> = Box<dyn Read + 'a>;
 pub fn to_utf8<'a>(input: impl Read + 'a, options: &'a Options) -> io::Result<Text<'a>> {
     let (head, input) = peek(input, 4096)?;
     let marked = Encoding::for_bom(&head).map(|(encoding, _)| encoding);
-    let known = (marked.or(options.encoding))
+    let known = marked
+        .or(options.encoding)
         .or_else(|| bare_utf16(&head).inspect(|encoding| announce(encoding, &head, options)));
     Ok(match known {
         Some(encoding) => decoding(input, encoding),
@@ -65,9 +66,10 @@ impl Read for Undecided<'_> {
         {
             let rest = std::mem::replace(&mut self.input, BufReader::new(Box::new(io::empty())));
             let (sample, rest) = peek(rest, 2 * SAMPLE_BYTES)?;
-            let encoding = match is_mostly_utf8(&sample) {
-                true => UTF_8,
-                false => options.fallback_encoding.unwrap_or_else(|| detect(&sample)),
+            let encoding = if is_mostly_utf8(&sample) {
+                UTF_8
+            } else {
+                options.fallback_encoding.unwrap_or_else(|| detect(&sample))
             };
             announce(encoding, &sample, options);
             (self.input, self.options) = (BufReader::new(decoding(rest, encoding)), None);
@@ -106,7 +108,12 @@ fn is_mostly_utf8(sample: &[u8]) -> bool {
 
 /// Recognizes UTF-16 with no byte order mark by its NUL bytes, since the charset detector cannot.
 fn bare_utf16(head: &[u8]) -> Option<&'static Encoding> {
-    let nuls = |offset| (head.iter().skip(offset).step_by(2)).filter(|byte| **byte == 0);
+    let nuls = |offset| {
+        head.iter()
+            .skip(offset)
+            .step_by(2)
+            .filter(|byte| **byte == 0)
+    };
     let (even, odd) = (nuls(0).count(), nuls(1).count());
     let encoding = if odd > even { UTF_16LE } else { UTF_16BE };
     (even.abs_diff(odd) > head.len() / 20).then_some(encoding)

@@ -64,10 +64,11 @@ impl Header {
             let cells = self.titles.iter().filter(|cell| matches(&cell.text));
             cells.map(|cell| cell.column).collect_vec()
         };
-        let exact = matching(&|theirs| theirs == title);
-        match exact.is_empty() {
-            true => matching(&|theirs| normalize(theirs) == like),
-            false => exact,
+        let exact = matching(&|text| text == title);
+        if exact.is_empty() {
+            matching(&|text| normalize(text) == like)
+        } else {
+            exact
         }
     }
 
@@ -89,8 +90,8 @@ impl Header {
     pub fn parts_of(&self, title: &str) -> impl Iterator<Item = (&Cell, String)> {
         let whole = normalize(title);
         self.titles.iter().filter_map(move |cell| {
-            let theirs = normalize(&cell.text);
-            let part = theirs.strip_prefix(&whole)?.strip_prefix(['[', '.', '/'])?;
+            let text = normalize(&cell.text);
+            let part = text.strip_prefix(&whole)?.strip_prefix(['[', '.', '/'])?;
             Some((cell, part.to_owned()))
         })
     }

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, BufReader, Read};
 
-use super::{Row, too_large};
+use super::Row;
 
 pub struct Lines<R> {
     input: BufReader<R>,
@@ -45,13 +45,7 @@ impl<R: Read> Lines<R> {
             }
         }
         self.number += 1;
-        let content = if line.len() > self.max_bytes {
-            Err(too_large(self.max_bytes))
-        } else {
-            Ok(line)
-        };
-        let line = self.number;
-        Ok(Some(Row { line, content }))
+        Ok(Some(Row::bounded(self.number, line, self.max_bytes)))
     }
 }
 

@@ -13,10 +13,11 @@ pub fn parse(field: &str, cell: &str, role: Role) -> Result<Option<Json>, Reject
     if role == Role::Text {
         return Ok(None);
     }
-    let parse = || json::parse(cell).or_else(|_| json::parse::<Json>(&python_as_json(cell)));
-    if let Some(Ok(list)) = cell.starts_with('[').then(parse) {
-        return Ok(Some(list)
-            .filter(|list| role.is_list() || list.at("0").and_then(Json::as_str).is_some()));
+    if cell.starts_with('[')
+        && let Ok(list) = json::parse::<Json>(cell).or_else(|_| json::parse(&python_as_json(cell)))
+    {
+        let is_wanted = role.is_list() || list.at("0").and_then(Json::as_str).is_some();
+        return Ok(is_wanted.then_some(list));
     }
     if !(is_printed_collection(cell) || role.is_list() && is_unquoted_collection(cell)) {
         return Ok(None);
@@ -58,7 +59,9 @@ fn python_as_json(list: &str) -> String {
     let translate = |bare: &str| bare.replace("None", "null").replace("nan", "null");
     while let Some(c) = chars.next() {
         if c != '\'' && c != '"' {
-            bare.extend(Some(c).filter(|c| !c.is_whitespace()));
+            if !c.is_whitespace() {
+                bare.push(c);
+            }
             continue;
         }
         json.push_str(&translate(std::mem::take(&mut bare).trim_end_matches('u')));
@@ -102,17 +105,16 @@ pub fn split_lists(
     separators: &[char],
     rules: &Rules,
 ) -> Result<Json, Rejection> {
-    let split = |(path, text): (&str, &str)| {
-        let list = parse(path, text, Role::List)?;
-        let list =
-            list.unwrap_or_else(|| Json::Array(text.split(separators).map(Json::from).collect()));
-        Ok((path.into(), list))
-    };
-    let lists = columns.iter().filter(|column| column.role.is_list());
-    let lists = lists
-        .flat_map(|column| column.texts(&object, rules))
-        .map(split);
-    let lists = lists.collect::<Result<Vec<_>, _>>()?;
+    let mut lists = Vec::new();
+    for column in columns.iter().filter(|column| column.role.is_list()) {
+        for (path, text) in column.texts(&object, rules) {
+            let list = match parse(path, text, Role::List)? {
+                Some(list) => list,
+                None => Json::Array(text.split(separators).map(Json::from).collect()),
+            };
+            lists.push((path.into(), list));
+        }
+    }
     // Appending overrides the text, because the last field with a path's exact name is read.
     Ok(match object {
         Json::Object(fields) => Json::Object(fields.into_iter().chain(lists).collect()),

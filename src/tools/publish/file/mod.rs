@@ -42,9 +42,10 @@ fn read<'a>(
     is_in_archive: bool,
 ) -> anyhow::Result<Objects<'a>> {
     let (magic, input) = peek(input, MAGIC_BYTES)?;
-    let input: Box<dyn Read> = match magic.starts_with(GZIP_MAGIC) {
-        true => Box::new(MultiGzDecoder::new(input)),
-        false => Box::new(input),
+    let input: Box<dyn Read> = if magic.starts_with(GZIP_MAGIC) {
+        Box::new(MultiGzDecoder::new(input))
+    } else {
+        Box::new(input)
     };
     let ignore = |option: Option<&str>, flag: &str, kind: &str| {
         if option.is_some() {
@@ -87,24 +88,17 @@ fn requiring<'a>(columns: &'a [Column], mut rows: Objects<'a>) -> Objects<'a> {
     let mut unseen: Vec<_> = columns.iter().filter(is_checked).collect();
     Box::new(std::iter::from_fn(move || {
         let row = rows.next();
-        if let Some(Ok(Row {
-            content: Ok(object),
-            ..
-        })) = &row
-            && !unseen.is_empty()
+        if let Some(Ok(row)) = &row
+            && let Ok(object) = &row.content
         {
-            unseen.retain(|column| {
-                column
-                    .titles
-                    .iter()
-                    .all(|path| object.select(path).is_none())
-            });
+            let is_missing = |path: &String| object.select(path).is_none();
+            unseen.retain(|column| column.titles.iter().all(is_missing));
         }
-        let complaint = |column: &Column| {
-            let why = format!("no record has the field {}", column.quoted());
-            Err(io::Error::other(why))
-        };
-        row.or_else(|| unseen.pop().map(complaint))
+        if row.is_some() {
+            return row;
+        }
+        let why = format!("no record has the field {}", unseen.pop()?.quoted());
+        Some(Err(io::Error::other(why)))
     }))
 }
 
@@ -124,6 +118,29 @@ pub struct Row<T> {
     /// The line on which the row starts, or in a workbook the row's number.
     pub line: u64,
     pub content: Result<T, Rejection>,
+}
+
+impl<T> Row<T> {
+    fn rejected(line: u64, why: Rejection) -> Self {
+        let content = Err(why);
+        Self { line, content }
+    }
+
+    fn map<U>(self, change: impl FnOnce(T) -> U) -> Row<U> {
+        let Self { line, content } = self;
+        let content = content.map(change);
+        Row { line, content }
+    }
+}
+
+impl Row<Vec<u8>> {
+    fn bounded(line: u64, bytes: Vec<u8>, max_bytes: usize) -> Self {
+        if bytes.len() > max_bytes {
+            return Self::rejected(line, too_large(max_bytes));
+        }
+        let content = Ok(bytes);
+        Self { line, content }
+    }
 }
 
 /// An I/O error is a fault of the whole file, and not of one row.

@@ -43,21 +43,19 @@ pub fn objects<'a>(
     let rows = rows.map(move |row| {
         let Row { line, content } = row?;
         // Concatenated files repeat their header.
-        let starts_like_one = |cells: &&Vec<Cell>| {
-            let first = normalized_cells(cells).next();
-            first.is_none_or(|first| titles.contains(&first))
-        };
-        let cells = content.as_ref().ok().map(|(cells, _)| cells);
-        match cells
-            .filter(starts_like_one)
-            .map(|cells| normalized_cells(cells).collect_vec())
+        if let Ok((cells, _)) = &content
+            && normalized_cells(cells)
+                .next()
+                .is_none_or(|first| titles.contains(&first))
         {
-            Some(cells) if cells.is_empty() || cells == titles => return Ok(None),
-            Some(cells) if cells.iter().sorted().eq(titles.iter().sorted()) => {
+            let cells = normalized_cells(cells).collect_vec();
+            if cells.is_empty() || cells == titles {
+                return Ok(None);
+            }
+            if cells.iter().sorted().eq(titles.iter().sorted()) {
                 let why = format!("line {line}: a second header has the columns in another order");
                 return Err(io::Error::other(why));
             }
-            _ => {}
         }
         let content = content.and_then(|(cells, width)| {
             for warning in found.iter_mut().filter_map(|field| field.warning(&cells)) {
@@ -91,18 +89,13 @@ fn without_total(
             .filter_map(|t| object.field(t)?.as_str());
         names.any(|name| LABELS.contains(&normalize(name).trim_end_matches(':')))
     };
-    rows.with_position().map(move |(position, row)| match row {
-        Ok(Row {
-            line,
-            content: Ok(object),
-        }) if position.is_last && !position.is_first && is_total(&object) => {
+    rows.with_position().map(move |(position, row)| {
+        let row = row?;
+        if position.is_last && !position.is_first && row.content.as_ref().is_ok_and(is_total) {
             let why = "the last row looks like a total; if it is a company, move it up";
-            Ok(Row {
-                line,
-                content: Err(Reason::Invalid.because(why)),
-            })
+            return Ok(Row::rejected(row.line, Reason::Invalid.because(why)));
         }
-        row => row,
+        Ok(row)
     })
 }
 
@@ -128,12 +121,16 @@ fn locate<'a>(
     }
     if found.is_empty() {
         let missing = format!("no column is called {}", column.quoted());
-        let mut parts = (column.titles.iter()).flat_map(|title| header.parts_of(title));
+        let mut parts = column
+            .titles
+            .iter()
+            .flat_map(|title| header.parts_of(title));
         if column.is_required {
             // These flags do not apply to a corrections file, the only kind with no name column.
-            let remedy = match options.columns.iter().any(|c| c.role == Role::Name) {
-                true => "; choose one with --field FIELD=COLUMN",
-                false => "",
+            let remedy = if options.columns.iter().any(|c| c.role == Role::Name) {
+                "; choose one with --field FIELD=COLUMN"
+            } else {
+                ""
             };
             bail!("{missing}; the columns are {}{remedy}", header.listing());
         } else if let Some((part, _)) = parts.next() {
@@ -155,14 +152,10 @@ fn normalized_cells(cells: &[Cell]) -> impl Iterator<Item = String> {
 
 /// A row that ends before a column has no such field.
 fn object(cells: &[Cell], width: usize, found: &[Found]) -> Result<Json, Rejection> {
-    let mut object = Vec::with_capacity(found.len());
+    let mut object: Vec<(Box<str>, Json)> = Vec::with_capacity(found.len());
     for field in found {
         let is_there = field.columns().any(|column| (column as usize) < width);
-        if is_there
-            && object
-                .iter()
-                .all(|(title, _): &(Box<str>, _)| **title != *field.title)
-        {
+        if is_there && object.iter().all(|(title, _)| **title != *field.title) {
             object.push((field.title.into(), field.read(cells)?));
         }
     }
@@ -170,8 +163,8 @@ fn object(cells: &[Cell], width: usize, found: &[Found]) -> Result<Json, Rejecti
 }
 
 fn cell_at(cells: &[Cell], column: u32) -> Option<&Cell> {
-    let place = cells.binary_search_by_key(&column, |cell| cell.column);
-    cells.get(place.ok()?)
+    let index = cells.binary_search_by_key(&column, |cell| cell.column);
+    cells.get(index.ok()?)
 }
 
 impl Found<'_> {

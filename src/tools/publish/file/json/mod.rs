@@ -101,11 +101,16 @@ pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> 
 
 /// `None` for a blank row.
 fn parse(bytes: &[u8]) -> Result<Option<Json>, Rejection> {
-    match row_text(bytes)?.trim_matches(text::is_padding) {
-        "" => Ok(None),
-        text => (json::parse(text.strip_suffix(',').unwrap_or(text)).map(Some)).map_err(|broken| {
-            unsupported::not_json(text).map_or(broken, |what| Reason::Malformed.because(what))
-        }),
+    let text = row_text(bytes)?.trim_matches(text::is_padding);
+    if text.is_empty() {
+        return Ok(None);
+    }
+    match json::parse(text.strip_suffix(',').unwrap_or(text)) {
+        Ok(value) => Ok(Some(value)),
+        Err(_) if let Some(what) = unsupported::not_json(text) => {
+            Err(Reason::Malformed.because(what))
+        }
+        Err(broken) => Err(broken),
     }
 }
 
@@ -132,10 +137,8 @@ fn next_free(
             Some(byte) if byte == b',' || byte.is_ascii_whitespace() => {}
             Some(_) => return scanner.value().map(Some),
             None => {
-                return Ok(std::mem::take(in_array).then(|| Row {
-                    line: scanner.line,
-                    content: Err(Reason::Malformed.because("the file ends inside its array")),
-                }));
+                let why = Reason::Malformed.because("the file ends inside its array");
+                return Ok(std::mem::take(in_array).then(|| Row::rejected(scanner.line, why)));
             }
         }
         scanner.advance();
@@ -145,7 +148,8 @@ fn next_free(
 /// The paths that start with `@body.`, which read from the JSON value that holds the records.
 fn body_paths(columns: &[Column]) -> Vec<&str> {
     let titles = columns.iter().flat_map(|column| &column.titles);
-    (titles.map(String::as_str))
+    titles
+        .map(String::as_str)
         .filter(|path| path.starts_with(BODY))
         .collect()
 }

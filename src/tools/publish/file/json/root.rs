@@ -43,7 +43,8 @@ enum Phase {
 
 impl Level<'_> {
     fn takes_all(&self) -> bool {
-        (self.path).is_none_or(|path| path == "*" || path.starts_with("*."))
+        self.path
+            .is_none_or(|path| path == "*" || path.starts_with("*."))
     }
 }
 
@@ -151,13 +152,11 @@ impl<'a, R: Read> Walker<'a, R> {
             (_, Some(path)) => {
                 let value = self.scanner.value()?.content;
                 let is_padding = |bytes| text::clean(&String::from_utf8_lossy(bytes)).is_empty();
-                Ok(match value.as_deref().is_ok_and(is_padding) {
-                    true => None,
-                    false => self.dead_end(
-                        line,
-                        missing(path, "there is no object or array to hold it"),
-                    ),
-                })
+                if value.as_deref().is_ok_and(is_padding) {
+                    return Ok(None);
+                }
+                let why = missing(path, "there is no object or array to hold it");
+                Ok(self.dead_end(line, why))
             }
         }
     }
@@ -172,12 +171,11 @@ impl<'a, R: Read> Walker<'a, R> {
             }
             return None;
         }
-        let there = match level.is_object {
-            true => format!(
-                "the fields are [{}]",
-                level.listing.trim_end_matches([',', ' '])
-            ),
-            false => "an array is there, whose entries take a number or *".into(),
+        let there = if level.is_object {
+            let listing = level.listing.trim_end_matches([',', ' ']);
+            format!("the fields are [{listing}]")
+        } else {
+            "an array is there, whose entries take a number or *".into()
         };
         let why = level.dead_end.unwrap_or(missing(level.path?, &there));
         self.dead_end(level.line, why)
@@ -191,10 +189,7 @@ impl<'a, R: Read> Walker<'a, R> {
                 parent.dead_end = Some(why);
                 None
             }
-            _ => Some(Row {
-                line,
-                content: Err(why),
-            }),
+            _ => Some(Row::rejected(line, why)),
         }
     }
 

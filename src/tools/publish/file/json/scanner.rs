@@ -4,7 +4,7 @@ use std::io::{self, BufReader, Read};
 use std::iter::Peekable;
 
 use crate::decode::json::StringTracker;
-use crate::tools::publish::file::{Row, too_large};
+use crate::tools::publish::file::Row;
 
 pub struct Scanner<R: Read> {
     bytes: Peekable<io::Bytes<BufReader<R>>>,
@@ -70,7 +70,9 @@ impl<R: Read> Scanner<R> {
                 // No object can start here, so this is the next row after one that was left open.
                 b'{' if open.last() == Some(&b'{') && previous != b':' => break,
                 b'{' | b'[' if open.len() <= self.max_bytes => open.push(byte),
-                b']' => _ = open.pop_if(|last| *last == b'['),
+                b']' => {
+                    open.pop_if(|last| *last == b'[');
+                }
                 b'}' => while open.pop() == Some(b'[') {},
                 _ => {}
             }
@@ -85,11 +87,6 @@ impl<R: Read> Scanner<R> {
                 break;
             }
         }
-        let content = if value.len() > self.max_bytes {
-            Err(too_large(self.max_bytes))
-        } else {
-            Ok(value)
-        };
-        Ok(Row { line, content })
+        Ok(Row::bounded(line, value, self.max_bytes))
     }
 }

@@ -211,7 +211,9 @@ fn choose_sheet(
     sink: Sink,
 ) -> anyhow::Result<String> {
     let sheets = sheets.iter().filter(|s| s.typ == SheetType::WorkSheet);
-    let mut visible = (sheets.clone()).filter(|sheet| sheet.visible == SheetVisible::Visible);
+    let mut visible = sheets
+        .clone()
+        .filter(|sheet| sheet.visible == SheetVisible::Visible);
     let listing = sheets.clone().map(|s| format!("{:?}", s.name)).join(", ");
     let listing = text::excerpt(&listing, 2000);
     let Some(wanted) = request.sheet.as_deref() else {

@@ -71,11 +71,9 @@ fn below_header<'a>(
     let Some(chosen) = header::choose(&candidates, options.columns) else {
         return Ok(Box::new(std::iter::empty()));
     };
-    let rows = top.into_iter().chain(rows).map_ok(|Row { line, content }| {
-        // A sheet's rows never end early: every column is there, if only as a blank.
-        let content = content.map(|cells| (cells, Ok(usize::MAX)));
-        Row { line, content }
-    });
+    // A sheet's rows never end early: every column is there, if only as a blank.
+    let rows = top.into_iter().chain(rows);
+    let rows = rows.map_ok(|row| row.map(|cells| (cells, Ok(usize::MAX))));
     table::objects(&candidates[chosen], rows, options)
 }
 
