@@ -17,7 +17,6 @@ queue_type = "quorum"
 
 [record]
 timestamps = true
-keep = ["language"]
 sources = ["registry", "jobs"]
 
 [record.merge]
@@ -28,6 +27,7 @@ first_seen = { rule = "min", type = "date" }
 staff = { rule = "max", type = "number" }
 industry = { rule = "newest", prefer = ["jobs"] }
 tags = "current"
+language = "newest"
 
 [inputs.wrapped]
 queue = "QUEUE.wrapped"
@@ -106,7 +106,7 @@ impl Plan {
             Kind::Malformed => return format!("{{broken {number}").into(),
             Kind::Refused => record["name"] = BROKEN_NAME.into(),
             Kind::UnknownError => {
-                // A kept field of a record that is older than others would only fill a gap.
+                // A name of its own, so that no good record waits for its trial.
                 record["language"] = "zh".into();
                 record["name"] = format!("odd {number}").into();
             }

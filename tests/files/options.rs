@@ -33,8 +33,12 @@ fn a_wrong_option_exits_2_and_names_itself() {
 #[test]
 fn split_cuts_only_the_text_of_list_fields() {
     let record = json!({"name": "a, b", "x": {"short": "c; d,"}, "source": ["e,f"], "city": "g,h"});
-    let options = ["--split", ",;", "--abbs-field", "x.short"];
-    let output = dry_run_with(&[("record.keep", "city")], record.to_string(), &options);
+    let options = ["--split", ",;", "--field", "abbs=x.short"];
+    let output = dry_run_with(
+        &[("record.merge.city", "newest")],
+        record.to_string(),
+        &options,
+    );
     let expected = json!({"name": "a, b", "abbs": ["c", "d"], "source": ["e,f"], "city": "g,h"});
     assert_eq!(output.exits(0).rows(), [expected]);
 }

@@ -6,7 +6,7 @@ use crate::support::{assert_mentions, dry_run, dry_run_with};
 
 #[test]
 fn a_row_of_data_is_not_taken_for_the_header() {
-    let numbered = ["--name-field", "0"];
+    let numbered = ["--field", "name=0"];
     assert_eq!(
         dry_run(",0\n0,a\n1,b", &numbered).exits(0).names(),
         ["a", "b"]

@@ -129,18 +129,18 @@ fn a_bad_row_is_named_by_line_and_the_rest_go_on() {
 fn columns_are_chosen_by_flag_and_a_missing_one_lists_those_found() {
     let table = "标题\n全称,简称,site\n示例,[ST],s1\n";
     let flags = [
-        "--name-field",
-        "全称",
-        "--abbs-field",
-        "简称",
-        "--source-field",
-        "SITE",
+        "--field",
+        "name=全称",
+        "--field",
+        "abbs=简称",
+        "--field",
+        "source=SITE",
         "--source",
         "s2",
     ];
     let expected = json!({"name": "示例", "abbs": ["[ST]"], "source": ["s1", "s2"]});
     assert_eq!(dry_run(table, &flags).exits(0).rows(), [expected]);
-    for flags in [&[][..], &["--name-field", "全称", "--abbs-field", "other"]] {
+    for flags in [&[][..], &["--field", "name=全称", "--field", "abbs=other"]] {
         assert_mentions(
             &dry_run(table, flags).exits(1).stderr,
             &["\"全称\", \"简称\", \"site\""],
@@ -180,7 +180,7 @@ fn nested_objects_are_no_records_and_a_field_that_none_has_is_an_error() {
         [json!({"name": "a"})]
     );
     assert_mentions(
-        &dry_run(&nested, &["--abbs-field", "shrot"]).exits(1).stderr,
+        &dry_run(&nested, &["--field", "abbs=shrot"]).exits(1).stderr,
         &["shrot"],
     );
 }

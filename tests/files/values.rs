@@ -195,7 +195,6 @@ fn a_list_of_nothing_is_absent_under_every_rule_and_others_stay_as_sent() {
     for (rule, kept) in [
         ("merge.v = 'newest'", json!(["x", "-", "", "x"])),
         ("merge.v = 'first'", json!(["x", "-", "", "x"])),
-        ("keep = ['v']", json!(["x", "-", "", "x"])),
         ("merge.v = 'union'", json!(["x"])),
     ] {
         let settings = format!("absent = ['-', 'a, b']\n{rule}");
@@ -280,7 +279,7 @@ fn an_integer_is_never_rounded() {
         {{"name": "b", "v": {{"x": [-{long}]}}}}
         {{"name": {long}}}"#
     );
-    let output = dry_run_with(&[("record.keep", "v")], lines, &[]).exits(1);
+    let output = dry_run_with(&[("record.merge.v", "newest")], lines, &[]).exits(1);
     let v = json!([1e30, 0.202_212_166_996_362_7, i64::MIN]);
     assert_eq!(
         output.rows(),
@@ -310,7 +309,7 @@ fn a_star_collects_a_list_and_erases_only_for_a_list_that_was_sent_empty() {
 #[test]
 fn body_paths_read_what_is_around_the_records_even_after_them() {
     let page = |site| json!([{"rows": [{"name": "a"}, {"name": "b"}]}, {"site": site}]);
-    let options = ["--root", "0.rows", "--source-field", "@body.1.site"];
+    let options = ["--root", "0.rows", "--field", "source=@body.1.site"];
     for pages in [
         format!("{}\n{}", page("x"), page("y")),
         format!("{:#}\n{:#}", page("x"), page("y")),
@@ -333,7 +332,7 @@ fn an_input_lends_its_mapping_and_a_path_that_matches_nothing_is_named() {
     assert_eq!(output.stderr.lines().count(), 1);
     assert_mentions(&output.stderr, &["`sent`", "matched nothing", "@body"]);
 
-    let options = ["--input", "site", "--abbs-field", "other", "--source", "t"];
+    let options = ["--input", "site", "--field", "abbs=other", "--source", "t"];
     let rows = dry_run_under(settings, &message, &options).exits(0).rows();
     assert_eq!(
         rows,

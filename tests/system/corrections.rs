@@ -170,12 +170,6 @@ async fn rules_or_corrections_that_contradict_exit_2_with_the_reason() {
         ("merge.a = 'sum'", "", &["newest, union, first, min, max"]),
         ("merge.a = { rule = 'first', typ = 'date' }", "", &["typ"]),
         ("merge.'$a' = 'first'", "", &["$a"]),
-        ("keep = ['a']\nmerge.a = 'first'", "", &["twice"]),
-        (
-            "abbs = 'union'\nmerge.abbs = 'newest'",
-            "",
-            &["record.abbs"],
-        ),
         (
             "timestamps = true\nmerge.updated_at = 'first'",
             "",

@@ -121,7 +121,7 @@ async fn a_dirty_collection_is_reported_fixed_and_can_be_restored() {
 
 #[tokio::test]
 async fn folding_width_works_under_an_existing_index() {
-    let scene = Scene::new().await.with("record.abbs", "union");
+    let scene = Scene::new().await.with("record.merge.abbs", "union");
     scene.worker().await.stop().await;
     let twin = |(name, id)| doc! {"_id": id, "name": name, "abbs": [id], "source": [id]};
     scene

@@ -62,7 +62,7 @@ async fn oversized_messages_wait_on_disk_while_their_dead_letters_are_blocked() 
 
 #[tokio::test]
 async fn legal_large_messages_wait_on_disk_during_an_outage_and_keep_their_order() {
-    let mut scene = Scene::new().await.with("record.keep", "text");
+    let mut scene = Scene::new().await.with("record.merge.text", "newest");
     let network = scene.proxy_mongo().await;
     let worker = scene.worker().await;
     network.cut();

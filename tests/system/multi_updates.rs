@@ -123,7 +123,7 @@ async fn what_others_write_between_the_read_and_the_statement_is_merged() {
 #[tokio::test]
 async fn a_record_that_fails_the_statement_is_refused_alone() {
     for odd in [0, 5, 9] {
-        let scene = Scene::new().await.with("record.keep", "place");
+        let scene = Scene::new().await.with("record.merge.place", "newest");
         let scene = scene.with("worker.stuck_after", "100ms");
         let index = doc! {"key": {"place": "2d"}, "name": "map"};
         let command = doc! {"createIndexes": "companies", "indexes": [index]};

@@ -12,7 +12,7 @@ use crate::support::{Mongod, PROMPTLY, Process, Scene, assert_mentions, until, w
 pub async fn with_text_index(scene: Scene) -> Scene {
     create_index(&scene, doc! {"key": {"name": "text"}, "name": "words"}).await;
     scene
-        .with("record.keep", "language")
+        .with("record.merge.language", "newest")
         .with("worker.stuck_after", "2s")
 }
 
@@ -73,7 +73,8 @@ async fn a_code_on_no_list_refuses_only_its_record_and_is_then_known() {
 
 #[tokio::test]
 async fn an_odd_insert_or_update_is_refused_with_no_other_traffic() {
-    let scene = (Scene::new().await.with("record.keep", "place")).with("worker.stuck_after", "1s");
+    let scene =
+        (Scene::new().await.with("record.merge.place", "newest")).with("worker.stuck_after", "1s");
     create_index(&scene, doc! {"key": {"place": "2d"}, "name": "map"}).await;
     scene.ingest(good(0..1)).await;
     let worker = scene.worker().await;
@@ -187,7 +188,7 @@ async fn a_server_that_fails_every_write_of_a_kind_gets_nothing_rejected() {
 #[tokio::test]
 async fn an_error_that_quotes_the_record_is_read_whatever_it_holds() {
     let scene = with_validator(doc! {"since": {"$not": {"$type": "object"}}}).await;
-    let scene = scene.with("record.keep", "since");
+    let scene = scene.with("record.merge.since", "newest");
     create_index(
         &scene,
         doc! {"key": {"abbs": 1}, "name": "short", "unique": true},

@@ -8,13 +8,20 @@ use serde_json::{Value, json};
 use crate::merge_rules::{RULES, at, configured, day};
 use crate::support::{Scene, assert_mentions};
 
-const KEPT: &str = "phones,address,credit_code,contact,first_seen,staff";
+const KEPT: [&str; 6] = [
+    "phones",
+    "address",
+    "credit_code",
+    "contact",
+    "first_seen",
+    "staff",
+];
 
 fn lines(text: &str) -> impl Iterator<Item = Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap())
 }
 
-/// What the first release wrote for `first-release-messages.jsonl`, with the fields of `KEPT`.
+/// What the first release wrote for `first-release-messages.jsonl`, with `KEPT` in `record.keep`.
 /// The file is canonical extended JSON, except that a `$date` subdocument is written as `#date`.
 fn first_release_documents() -> Vec<Document> {
     fn read(value: Value) -> Bson {
@@ -37,10 +44,7 @@ fn first_release_documents() -> Vec<Document> {
 
 #[tokio::test]
 async fn with_no_new_settings_documents_have_the_bytes_of_the_first_release() {
-    let scene = Scene::new()
-        .await
-        .with("record.keep", KEPT)
-        .with("worker.batch_size", "1");
+    let scene = Scene::new().await.with("worker.batch_size", "1");
     scene
         .ingest(lines(include_str!("../data/first-release-messages.jsonl")))
         .await;
@@ -51,7 +55,38 @@ async fn with_no_new_settings_documents_have_the_bytes_of_the_first_release() {
         .projection(doc! {"_id": 0})
         .sort(doc! {"name": 1});
     let stored: Vec<_> = found.await.unwrap().try_collect().await.unwrap();
-    assert_eq!(stored, first_release_bytes());
+    let without_kept = |document: Document| {
+        let fields = document
+            .into_iter()
+            .filter(|(name, _)| !KEPT.contains(&name.as_str()));
+        RawDocumentBuf::try_from(fields.collect::<Document>()).unwrap()
+    };
+    let expected = first_release_documents().into_iter().map(without_kept);
+    assert_eq!(stored, expected.collect_vec());
+}
+
+#[tokio::test]
+async fn documents_written_under_record_keep_work_as_they_are_under_newest() {
+    let mut scene = Scene::new().await;
+    for field in KEPT {
+        scene.set(&format!("record.merge.{field}"), "newest");
+    }
+    let companies = scene.companies().clone_with_type::<RawDocumentBuf>();
+    companies.insert_many(first_release_bytes()).await.unwrap();
+    let mut expected = scene.documents().await;
+    scene
+        .ingest([
+            // A value with no stamp loses even to a record that is older than the stamp of `abbs`.
+            json!({"name": "dated", "address": "new", "observed_at": 1}),
+            json!({"name": "odd", "phones": 7, "contact": "call us"}),
+            json!({"name": "text", "staff": 121}),
+        ])
+        .await;
+    expected[1].extend(doc! {"address": "new", "address_observed_at": at(1)});
+    expected[3].insert("staff", 121);
+    assert_eq!(scene.documents().await, expected);
+    assert_eq!(scene.rejects().await, []);
+    assert_mentions(&scene.run(&["dedupe"]).await.stdout, &["Nothing to fix"]);
 }
 
 fn first_release_bytes() -> Vec<RawDocumentBuf> {

@@ -4,6 +4,7 @@ use itertools::Itertools;
 use mongodb::bson::{DateTime, Document, doc};
 use serde_json::{Value, json};
 
+use crate::merge_rules::at;
 use crate::support::{Scene, assert_mentions};
 
 /// Few values, so that ties, stale records and repeats are common. The last two words sort
@@ -33,14 +34,15 @@ async fn the_servers_update_agrees_with_the_fold_in_memory() {
         .map(|_| (0..150).map(&mut record).collect())
         .collect();
 
-    for rule in ["replace", "union"] {
+    for rule in ["newest", "union"] {
         let mut results = Vec::new();
         // All at once is mostly folded into inserts; step by step is all done by the server.
         for steps_at_once in [6, 3, 1] {
             let scene = Scene::new()
                 .await
-                .with("record.keep", "city,size")
-                .with("record.abbs", rule);
+                .with("record.merge.city", "newest")
+                .with("record.merge.size", "newest")
+                .with("record.merge.abbs", rule);
             let worker = scene.worker().await;
             for (sent, chunk) in steps.chunks(steps_at_once).enumerate() {
                 scene.publish([json!(chunk.concat())]).await;
@@ -112,9 +114,12 @@ async fn one_by_one(scene: Scene, messages: impl IntoIterator<Item = Value>) -> 
 }
 
 #[tokio::test]
-async fn only_stamped_abbs_move_the_stamp_and_stale_records_only_fill_gaps() {
+async fn only_a_stamped_value_moves_its_stamp_and_stale_records_only_fill_gaps() {
     let documents = one_by_one(
-        Scene::new().await.with("record.keep", "city,size"),
+        Scene::new()
+            .await
+            .with("record.merge.city", "newest")
+            .with("record.merge.size", "newest"),
         [
             json!({"name": "a", "abbs": ["x"], "observed_at": 5, "city": "first"}),
             json!({"name": "a", "abbs": ["x"], "observed_at": 6}),
@@ -123,8 +128,10 @@ async fn only_stamped_abbs_move_the_stamp_and_stale_records_only_fill_gaps() {
             json!({"name": "a", "abbs": ["z"], "observed_at": 5, "city": "stale", "size": 1, "source": ["s"]}),
         ],
     );
-    let stamp = DateTime::from_millis(6000);
-    let expected = doc! {"name": "a", "abbs": ["unstamped"], "source": ["s"], "abbs_observed_at": stamp, "city": "newer", "size": 1};
+    let expected = doc! {
+        "name": "a", "abbs": ["unstamped"], "source": ["s"], "abbs_observed_at": at(6),
+        "city": "newer", "city_observed_at": at(9), "size": 1, "size_observed_at": at(5),
+    };
     assert_eq!(documents.await, [expected]);
 }
 
@@ -133,7 +140,7 @@ async fn a_compound_key_with_renamed_fields_folded_width_and_united_abbs() {
     let mut scene = (Scene::new().await.with("record.key", "name, region"))
         .with("record.fields.name", "company")
         .with("record.fold_width", "true")
-        .with("record.abbs", "union");
+        .with("record.merge.abbs", "union");
     scene.file(
         "in.csv",
         "company,region,abbs\n甲（北京）,N,x\n甲(北京),Ｎ,y\n甲(北京),S,z\n",

@@ -12,7 +12,6 @@ pub const SETTINGS: &str = r#"
 [record]
 sources = ["manual", "registry.example", "jobs.example"]
 timestamps = true
-keep = ["note"]
 
 [record.merge]
 industry = { rule = "newest", prefer = ["manual", "registry.example"] }
@@ -64,7 +63,7 @@ async fn a_preferred_source_supplies_a_field_and_current_lists_what_is_listed_no
     let messages = [
         from(
             jobs.clone(),
-            json!({"industry": "IT", "phones": ["9", "2"], "note": "n"}),
+            json!({"industry": "IT", "phones": ["9", "2"]}),
         ),
         from(registry, json!({"industry": "Freight", "phones": "1"})),
         from(jobs, json!({"industry": "IT", "phones": ["2", "1"]})),
@@ -77,7 +76,7 @@ async fn a_preferred_source_supplies_a_field_and_current_lists_what_is_listed_no
     one_by_one(&scene, messages.clone()).await;
     let expected = doc! {
         "name": "a", "abbs": [], "source": ["jobs.example", "registry.example", "news.example", "manual"],
-        "industry": "Freight", "phones": ["1", "2", "3"], "phones_observed_at": at(5), "note": "n",
+        "industry": "Freight", "phones": ["1", "2", "3"], "phones_observed_at": at(5),
         "city": "X", "city_observed_at": at(5),
         "by_source": {
             "jobs_example": {"industry": "IT", "phones": ["2", "1"]},
@@ -169,7 +168,7 @@ async fn other_gets_what_a_document_held_before() {
     for is_upsert in [false, true] {
         let scene = configured(Scene::new().await, SETTINGS);
         let old = |n: i32| {
-            doc! {"name": n.to_string(), "abbs": ["x"], "source": ["jobs.example"], "phones": "1", "note": "n",
+            doc! {"name": n.to_string(), "abbs": ["x"], "source": ["jobs.example"], "phones": "1",
             "city": "old", "city_observed_at": at(5), "contact": {"fax": "2"}, "founded": "2001-01-01"}
         };
         scene

@@ -107,7 +107,7 @@ async fn missing_queues_are_declared_as_documented() {
 
 #[tokio::test]
 async fn the_queue_is_bound_whenever_its_exchange_exists() {
-    let mut scene = Scene::new().await.with("amqp.routing_key", "company.*");
+    let mut scene = Scene::new().await.with("amqp.routing_keys", "company.*");
     scene.set("amqp.exchange", &scene.name.clone());
     let worker = scene.spawn(&["run"]);
     worker.turns_unready("no exchange").await;
@@ -169,7 +169,7 @@ async fn bad_settings_exit_2_and_name_the_key_but_no_secret() {
         ("amqp.url_file", "absent", "amqp.url_file"),
         ("amqp.queue", &"q".repeat(256), "amqp.queue"),
         ("amqp.queue_type", "stream", "amqp.queue_type"),
-        ("amqp.routing_key", "k", "amqp.exchange"),
+        ("amqp.routing_keys", "k", "amqp.exchange"),
         ("amqp.cert_file", "c.pem", "amqp.key_file"),
         ("mongo.url", "mongodb://u:hunter2/x@127.0.0.1", "mongo.url"),
         ("mongo.url", "mongodb://127.0.0.1:1/?w=0", "w=0"),
@@ -184,11 +184,11 @@ async fn bad_settings_exit_2_and_name_the_key_but_no_secret() {
         ("worker.permanent_codes", "many", "worker.permanent_codes"),
         ("worker.drain_timeout", "soon", "worker.drain_timeout"),
         ("record.key", "region", "record.key"),
-        ("record.keep", "name", "twice"),
-        ("record.keep", "a.b", "record.keep"),
-        ("record.keep", "source", "record.keep"),
+        ("record.merge.name", "newest", "twice"),
+        ("record.key", "name,a.b", "record.key"),
+        ("record.key", "name,source", "record.key"),
         ("record.fields.abbs", "source", "twice"),
-        ("record.abbs", "merge", "record.abbs"),
+        ("record.merge.abbs", "merge", "record.merge.abbs"),
         ("record.timezone", "Mars/Base", "record.timezone"),
         (
             "record.fallback_encoding",
@@ -244,4 +244,26 @@ async fn the_environment_overrides_the_file() {
         .await
         .exits(0);
     assert_eq!(output.rows(), [json!({"name": "b", "abbs": ["c"]})]);
+}
+
+#[tokio::test]
+async fn a_removed_setting_or_option_is_unknown_and_exits_2() {
+    for (section, name, value) in [
+        ("record", "keep", "city"),
+        ("record", "abbs", "union"),
+        ("amqp", "routing_key", "company.*"),
+    ] {
+        let scene = Scene::new().await.with("amqp.exchange", "amq.topic");
+        let scene = scene.with(&format!("{section}.{name}"), value);
+        let stderr = scene.run(&["check"]).await.exits(2).stderr;
+        assert_mentions(&stderr, &["unknown", name]);
+    }
+    let scene = Scene::new().await;
+    let file = scene.file("in.jsonl", r#"{"name": "a"}"#);
+    for option in ["--name-field", "--abbs-field", "--source-field"] {
+        let output = scene
+            .run(&["publish", "--dry-run", option, "name", &file])
+            .await;
+        assert_mentions(&output.exits(2).stderr, &["unexpected argument", option]);
+    }
 }
