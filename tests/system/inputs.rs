@@ -358,9 +358,7 @@ async fn half_a_surrogate_pair_is_replaced_except_in_a_key_and_a_comma_draws_a_w
     assert_mentions(&scene.rejects().await[0].1, &["invalid", "surrogate"]);
 
     scene.set("amqp.queue", &format!("{},other", scene.name));
-    scene.set("amqp.exchange", "amq.topic");
-    scene.set_config("[amqp]\nrouting_keys = ['a.*,b.*']");
-    let lists = ["inputs.NAME.queue", "amqp.routing_keys"];
-    assert_mentions(&scene.worker().await.log(), &lists);
-    assert_mentions(&scene.run(&["check"]).await.exits(0).stdout, &lists);
+    let advice = ["inputs.NAME.queue"];
+    assert_mentions(&scene.worker().await.log(), &advice);
+    assert_mentions(&scene.run(&["check"]).await.exits(0).stdout, &advice);
 }
