@@ -162,14 +162,16 @@ async fn documents_that_cannot_take_a_record_refuse_only_that_record() {
 
     let rejects = scene.rejects().await;
     assert_eq!(rejects.len(), 5);
-    assert!(
+    assert!(rejects.iter().all(|(_, why)| why.starts_with("refused: ")));
+    // Different keys have no order.
+    let causes = ["16 MB", "`source` is of type string", "MongoDB error 11000"];
+    let count = |cause| {
         rejects
             .iter()
-            .all(|(_, why)| why.starts_with("refused: MongoDB error"))
-    );
-    // Different keys have no order.
-    let clashes = rejects.iter().filter(|(_, why)| why.contains("11000"));
-    assert_eq!(clashes.count(), 1);
+            .filter(|(_, why)| why.contains(cause))
+            .count()
+    };
+    assert_eq!(causes.map(count), [2, 2, 1]);
     let documents = scene.documents().await;
     assert_eq!(
         documents[1..],
