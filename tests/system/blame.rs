@@ -3,8 +3,9 @@
 use mongodb::bson::{Document, doc};
 use serde_json::json;
 
+use crate::large_messages::raw;
 use crate::odd_records::{create_index, good};
-use crate::support::{Mongod, Scene, assert_mentions, until};
+use crate::support::{Mongod, PROMPTLY, Scene, assert_mentions, until, within};
 
 /// On a server of its own, and with next to no wait before a record can be refused.
 async fn scene_with_fail_points() -> (Mongod, Scene) {
@@ -166,8 +167,10 @@ async fn text_that_is_written_between_each_read_and_write_refuses_nothing() {
     (companies.insert_one(doc! {"name": "a", "staff": "1"}).await).unwrap();
     let network = scene.proxy_mongo().await;
     let worker = scene.worker().await;
-    network.hold(b"$isNumber");
-    scene.publish([json!({"name": "a", "staff": 20})]).await;
+    network.hold(b"on its way");
+    scene
+        .publish([json!({"name": "a", "staff": 20, "abbs": "on its way"})])
+        .await;
     for text in ["2", "3", "4", "5"] {
         until("a write is held", async || {
             network.holds_one() || worker.acked().await == 1
@@ -175,7 +178,7 @@ async fn text_that_is_written_between_each_read_and_write_refuses_nothing() {
         .await;
         let rewritten = companies.update_one(doc! {}, doc! {"$set": {"staff": text}});
         rewritten.await.unwrap();
-        network.hold(b"$isNumber");
+        network.hold(b"on its way");
     }
     network.heal();
     worker.acks(1).await;
@@ -304,4 +307,130 @@ async fn the_control_has_the_shape_of_a_free_lock_and_stays_out_of_anothers_coll
     worker.acks(1).await;
     assert_eq!(locks.count_documents(doc! {}).await.unwrap(), 1);
     assert_eq!(scene.rejects().await.len(), 2);
+}
+
+#[tokio::test]
+async fn a_server_that_calls_every_write_too_large_gets_nothing_rejected() {
+    let (mongod, scene) = scene_with_fail_points().await;
+    let worker = scene.worker().await;
+    let mut fault = of_writes(10334);
+    fault.insert("failCommands", vec!["insert", "update", "findAndModify"]);
+    mongod.fail("failCommand", Some(fault)).await;
+    scene.publish(good(0..50)).await;
+    until(
+        "one is refused, or the worker blames the server",
+        async || worker.acked().await > 0 || worker.get("/readyz").await.0 == 503,
+    )
+    .await;
+    mongod.fail("failCommand", None).await;
+    worker.acks(50).await;
+    assert_eq!(scene.rejects().await.len(), 0);
+    assert_eq!(scene.documents().await.len(), 50);
+}
+
+#[tokio::test]
+async fn a_nearly_full_document_takes_a_record_for_which_an_earlier_one_makes_room() {
+    let mut scene = Scene::new().await;
+    scene.set_config("[record.merge]\na = 'newest'\nb = 'newest'");
+    let long = |letter: &str| letter.repeat(1000);
+    let full = |filler: &str| doc! {"_id": 1, "name": "full", "abbs": [], "source": [], "a": long("a"), "b": "-", "filler": filler};
+    let room = (16 << 20) - full("").to_vec().unwrap().len();
+    let full = full(&"x".repeat(room - 100));
+    scene.companies().insert_one(full).await.unwrap();
+    // The last would add more to the stored document than the first, but nothing after the second.
+    let records = json!([
+        {"name": "full", "source": "s".repeat(500)},
+        {"name": "full", "a": "-", "b": long("b")},
+        {"name": "full", "b": long("c")},
+    ]);
+    scene.ingest([records]).await;
+    let last = doc! {"source": [], "a": "-", "b": long("c")};
+    assert_eq!(scene.companies().count_documents(last).await.unwrap(), 1);
+    assert_mentions(&scene.rejects().await[0].1, &["index 0", "16 MB"]);
+}
+
+#[tokio::test]
+async fn two_different_errors_in_turn_are_no_repeat_and_refuse_nothing() {
+    let mut scene = Scene::new().await;
+    let create = scene.database.create_collection("companies");
+    let unless_frozen = doc! {"$nor": [{"frozen": true, "abbs": "wanted"}]};
+    create.validator(unless_frozen).await.unwrap();
+    create_index(
+        &scene,
+        doc! {"key": {"abbs": 1}, "name": "short", "unique": true},
+    )
+    .await;
+    let companies = scene.companies();
+    let stored = [("a", "old"), ("rival", "wanted")]
+        .map(|(name, abbs)| doc! {"name": name, "abbs": [abbs], "source": []});
+    companies.insert_many(stored).await.unwrap();
+    let network = scene.proxy_mongo().await;
+    let worker = scene.worker().await;
+    network.hold(b"wanted");
+    scene
+        .publish([json!({"name": "a", "abbs": "wanted"})])
+        .await;
+    // The validator and the index fail it in turn, until the last write finds its way free.
+    for (frozen, is_last) in [
+        (true, false),
+        (false, false),
+        (true, false),
+        (false, false),
+        (true, false),
+        (false, true),
+    ] {
+        until("a write is held", async || {
+            network.holds_one() || worker.acked().await == 1
+        })
+        .await;
+        let freeze = companies.update_one(doc! {"name": "a"}, doc! {"$set": {"frozen": frozen}});
+        freeze.await.unwrap();
+        if is_last {
+            companies.delete_one(doc! {"name": "rival"}).await.unwrap();
+            network.heal();
+        } else {
+            network.hold(b"wanted");
+        }
+    }
+    worker.acks(1).await;
+    assert_eq!(scene.rejects().await, []);
+    assert_eq!(
+        scene.documents().await[0].get("abbs"),
+        Some(&vec!["wanted"].into())
+    );
+}
+
+#[tokio::test]
+async fn a_record_on_trial_that_another_replica_overtakes_does_not_clear_its_code() {
+    let mut scene = crate::odd_records::with_text_index(Scene::new().await).await;
+    let other_queue = format!("{}.other", scene.name);
+    scene.set("amqp.queue", &other_queue);
+    let other = scene.worker().await;
+    scene.set("amqp.queue", &scene.name.clone());
+    let network = scene.proxy_mongo().await;
+    let worker = scene.worker().await;
+    let record =
+        |name, language, time| json!({"name": name, "language": language, "observed_at": time});
+
+    network.hold(b"klingon");
+    scene.publish([record("x", "klingon", 1)]).await;
+    // Enough failures to start the trial, and too few to end it.
+    for _ in 0..4 {
+        network.is_holding().await;
+        network.hold(b"klingon");
+    }
+    network.is_holding().await;
+    let newer = raw(record("x", "english", 2).to_string());
+    scene.publish_raw(&other_queue, [newer]).await;
+    other.acks(1).await;
+    network.heal();
+    worker.acks(1).await;
+    assert_eq!(scene.rejects().await, []);
+
+    scene.publish([record("y", "klingon", 1)]).await;
+    within(2 * PROMPTLY, "the next bad record is refused", async || {
+        worker.acked().await == 2
+    })
+    .await;
+    assert_mentions(&scene.rejects().await[0].1, &["refused", "17262"]);
 }

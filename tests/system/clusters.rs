@@ -1,8 +1,7 @@
 //! Tests with many servers, which `scripts/test --all` runs one at a time.
 
-use std::collections::HashSet;
-
 use futures_util::TryStreamExt;
+use mongodb::Database;
 use mongodb::bson::{Document, doc};
 use serde_json::json;
 
@@ -64,9 +63,25 @@ async fn losing_the_queue_leaders_node_under_load_loses_nothing() {
     assert!(has_failed || listing.rows().len() == 1, "{listing:?}");
 }
 
+/// For each shard, the update statements that it has run, but for the worker's probes.
+async fn updates(shards: &[Database]) -> Vec<Vec<Document>> {
+    let mut updates = Vec::new();
+    for database in shards {
+        let not_a_probe = doc! {
+            "op": "update", "ns": format!("{}.companies", database.name()),
+            "command.q.name": {"$ne": ""}, "errCode": null,
+        };
+        let profile = database.collection::<Document>("system.profile");
+        let found = profile.find(not_a_probe).await.unwrap();
+        updates.push(found.try_collect().await.unwrap());
+    }
+    updates
+}
+
 #[tokio::test]
 #[ignore = "a cluster test"]
-async fn on_two_shards_the_race_holds_each_update_goes_to_one_and_its_faults_reject_nothing() {
+async fn on_two_shards_the_race_holds_each_document_is_updated_once_and_its_faults_reject_nothing()
+{
     let config = Mongod::replica_set("config", 1, &["--configsvr"]).await;
     let router = Mongod::router(&config[0]).await;
     let mut shards = Vec::new();
@@ -106,31 +121,21 @@ async fn on_two_shards_the_race_holds_each_update_goes_to_one_and_its_faults_rej
         .ingest(records("x", "2").take(50).chain(records("y", "2").skip(50)))
         .await;
 
-    let mut updated = HashSet::new();
-    for database in databases {
-        let not_a_probe = doc! {
-            "op": "update", "ns": format!("{}.companies", scene.name),
-            "command.q.name": {"$ne": ""}, "errCode": null,
-        };
-        let profile = database
-            .collection::<Document>("system.profile")
-            .find(not_a_probe)
-            .await;
-        let updates: Vec<_> = profile.unwrap().try_collect().await.unwrap();
-        assert!(!updates.is_empty());
-        for update in updates {
-            let filter = update
-                .get_document("command")
-                .unwrap()
-                .get_document("q")
-                .unwrap();
-            assert!(
-                updated.insert(filter.get_str("name").unwrap().to_owned()),
-                "{filter} went twice"
-            );
-        }
-    }
-    assert_eq!(updated.len(), 100);
+    let shared = updates(&databases).await;
+    let modified = |updates: &[Document]| -> i32 {
+        updates
+            .iter()
+            .map(|update| update.get_i32("nModified").unwrap())
+            .sum()
+    };
+    assert!(shared.iter().all(|of_shard| modified(of_shard) > 0));
+    assert_eq!(modified(&shared.concat()), 100);
+    // A statement for one document goes only to its shard.
+    scene.ingest(records("z", "3").take(1)).await;
+    assert_eq!(
+        updates(&databases).await.concat().len(),
+        shared.concat().len() + 1
+    );
 
     // Writes that succeed on one shard say nothing about those that fail on the other.
     let scene = crate::odd_records::with_text_index(sharded_scene().await).await;
@@ -170,6 +175,12 @@ async fn on_two_shards_the_race_holds_each_update_goes_to_one_and_its_faults_rej
     scene.publish([odd].into_iter().chain(good(200..240))).await;
     worker.acks(241).await;
     assert_eq!(scene.rejects().await.len(), 1);
+    worker.stop().await;
+
+    crate::guards::distant_replica_with_plain_messages(sharded_scene().await).await;
+    crate::guards::distant_replica_with_sources(sharded_scene().await).await;
+    crate::guards::edits_by_hand(sharded_scene().await).await;
+    crate::guards::late_write(sharded_scene().await).await;
 }
 
 #[tokio::test]

@@ -23,6 +23,7 @@ pub struct Scene {
     pub database: Database,
     pub dir: TempDir,
     amqp_url: String,
+    mongo_url: String,
     settings: BTreeMap<String, String>,
 }
 
@@ -53,6 +54,7 @@ impl Scene {
                 .database(&name),
             dir: scratch_dir(),
             amqp_url: amqp_url.clone(),
+            mongo_url: mongo_url.clone(),
             settings: BTreeMap::new(),
             name: name.clone(),
         };
@@ -85,8 +87,11 @@ impl Scene {
         proxy
     }
 
+    /// Likewise to the scene's MongoDB, which must be a single server or router.
     pub async fn proxy_mongo(&mut self) -> Proxy {
-        let proxy = Proxy::to(shared_ports()[1]).await;
+        let (_, after_host) = self.mongo_url.rsplit_once(':').unwrap();
+        let (port, _) = after_host.split_once('/').unwrap();
+        let proxy = Proxy::to(port.parse().unwrap()).await;
         self.set("mongo.url", &direct_url(proxy.port));
         proxy
     }
