@@ -41,7 +41,7 @@ struct Args {
     /// Run only these parts
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
-    /// Of the standard workloads, only those with one of these in their name
+    /// Of the built-in workloads, only those with one of these in their name
     #[arg(long, value_delimiter = ',')]
     workloads: Vec<String>,
     /// Draw the rates into this SVG file
@@ -114,11 +114,14 @@ fn caller() -> PathBuf {
         .into()
 }
 
+fn is_chosen(workload: &Workload, args: &Args) -> bool {
+    let is_in_name = |part: &String| workload.name.contains(part);
+    args.workloads.is_empty() || args.workloads.iter().any(is_in_name)
+}
+
 fn workloads(args: &Args) -> Result<Vec<Workload>> {
     let mut workloads = Workload::standard(args.messages);
-    workloads.retain(|w| {
-        args.workloads.is_empty() || args.workloads.iter().any(|part| w.name.contains(part))
-    });
+    workloads.retain(|workload| is_chosen(workload, args));
     for file in &args.files {
         workloads.push(Workload::of_file(&caller().join(file))?);
     }
@@ -188,6 +191,32 @@ async fn rates(rig: &Rig, args: &Args) -> Result<f64> {
     Ok(bars.first().context("no workload has such a name")?.1[0])
 }
 
+/// The workloads that `--against` compares, each with the settings that it needs.
+fn comparisons(args: &Args) -> Result<Vec<(Workload, Setup)>> {
+    const FIELDS: usize = 200;
+    let wide = (
+        Workload::wide(10 * args.messages / FIELDS, FIELDS),
+        Setup {
+            numbered_fields: FIELDS,
+            ..Setup::default()
+        },
+    );
+    let listed = (
+        Workload::of_sites(args.messages, sources::SITES, true),
+        Setup {
+            sources: sources::SITES,
+            ..Setup::default()
+        },
+    );
+    let plain = workloads(args)?
+        .into_iter()
+        .map(|workload| (workload, Setup::default()));
+    let special = [listed, wide]
+        .into_iter()
+        .filter(|(workload, _)| is_chosen(workload, args));
+    Ok(plain.chain(special).collect())
+}
+
 /// Whether a change has made the worker slower: the two builds take turns on each workload.
 async fn against(rig: &Rig, args: &Args, other: &Path) -> Result<()> {
     header(&[
@@ -198,16 +227,15 @@ async fn against(rig: &Rig, args: &Args, other: &Path) -> Result<()> {
         "CPU µs of worker and mongod, this",
         "other",
     ]);
-    let ours = Setup::default();
-    let other = Setup {
-        binary: Some(caller().join(other)),
-        ..Setup::default()
-    };
-    for workload in &workloads(args)? {
+    for (workload, ours) in &comparisons(args)? {
+        let other = Setup {
+            binary: Some(caller().join(other)),
+            ..ours.clone()
+        };
         let mut rounds = Vec::new();
         for round in 0..args.rounds {
             // They take turns at going first, since that one may meet the last workload's checkpoint.
-            let (mut setups, mut runs) = ([&ours, &other], Vec::new());
+            let (mut setups, mut runs) = ([ours, &other], Vec::new());
             let turn = usize::from(round % 2);
             setups.rotate_left(turn);
             for setup in setups {

@@ -7,7 +7,7 @@ use crate::rig::{Rig, Run};
 use crate::worker::{self, Setup};
 use crate::workload::Workload;
 
-const SITES: &[&str] = &["registry.example", "exchange.example", "jobs.example"];
+pub const SITES: &[&str] = &["registry.example", "exchange.example", "jobs.example"];
 
 pub async fn report(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
     let [without, with] = [&[], SITES].map(|sources| {

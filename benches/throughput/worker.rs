@@ -17,6 +17,7 @@ use crate::workload::Workload;
 
 const ACKED: &str = "messages_acked_total";
 
+#[derive(Clone)]
 pub struct Setup {
     /// Another build than the one that is measured.
     pub binary: Option<PathBuf>,
