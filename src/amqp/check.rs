@@ -17,7 +17,7 @@ use crate::text::counted;
 
 impl Broker {
     pub async fn diagnose(&self) -> Vec<Finding> {
-        let mut findings = self.diagnose_names();
+        let mut findings = Vec::from_iter(self.diagnose_names());
         let examined = async {
             let connection = Connection::open(self, "check").await?;
             connection.examine(&mut findings).await?;

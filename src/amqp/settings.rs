@@ -116,25 +116,13 @@ impl Broker {
         })
     }
 
-    /// Warns of a comma in a queue name or routing key: it is legal, but probably meant as a list.
-    pub fn diagnose_names(&self) -> Vec<Finding> {
-        let mut findings = Vec::new();
-        let mut check = |name: &str, what: &str, remedy: &str| {
-            if name.contains(',') {
-                let detail = format!("{name:?} is taken for one {what}, comma and all");
-                findings.push(Finding::warn("names", detail, remedy));
-            }
-        };
-        for key in self.binding.iter().flat_map(|(_, keys)| keys) {
-            check(
-                key.as_str(),
-                "routing key",
-                "list several in amqp.routing_keys",
-            );
-        }
+    /// Warns of a comma in the queue's name: it is legal, but probably meant as a list.
+    pub fn diagnose_names(&self) -> Option<Finding> {
+        let name = self.queue.as_str();
+        let detail = format!("{name:?} is taken for one queue, comma and all");
         let remedy = "give each further queue an input: inputs.NAME.queue";
-        check(self.queue.as_str(), "queue", remedy);
-        findings
+        name.contains(',')
+            .then(|| Finding::warn("names", detail, remedy))
     }
 }
 

@@ -25,10 +25,6 @@ use crate::daemon;
 use crate::settings::Settings;
 use crate::tools::publish::file::workbook;
 
-mod exit {
-    pub(super) use super::Usage;
-}
-
 #[derive(Parser)]
 #[command(version, about, after_help = SETTINGS_HELP)]
 struct Cli {

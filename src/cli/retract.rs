@@ -5,11 +5,11 @@ use indicatif::ProgressBar;
 use itertools::Itertools;
 use serde_json::json;
 
-use super::exit::Usage;
+use super::Usage;
 use super::output::{Format, printable_lines};
 use super::rewriting;
-use crate::merge::sources::{OTHER, Retraction};
-use crate::merge::{Rules, ValueType};
+use crate::merge::sources::OTHER;
+use crate::merge::{Retraction, Rules, ValueType};
 use crate::settings::Settings;
 use crate::text::{self, counted};
 use crate::tools::repair::retract::{Summary, retract};

@@ -9,9 +9,10 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::output::printable_lines;
+use crate::merge::document::View;
 use crate::merge::order::Ordered;
-use crate::merge::sources::{CHANGED_AT, OTHER, derived};
-use crate::merge::{Field, Rules, stored};
+use crate::merge::sources::{CHANGED_AT, OTHER, Subdocument, values_of};
+use crate::merge::{Field, Rules, SourceValue, pinned};
 use crate::store::to_json;
 use crate::tools::repair::key_of;
 
@@ -24,14 +25,14 @@ pub struct Why {
 #[derive(Serialize)]
 struct Explained {
     value: Value,
-    rule: &'static str,
+    rule: String,
     /// The preferred source that supplies the value.
     pinned_by: Option<String>,
-    sources: Vec<Said>,
+    sources: Vec<OfSource>,
 }
 
 #[derive(Serialize)]
-struct Said {
+struct OfSource {
     source: String,
     value: Value,
     observed_at: Option<String>,
@@ -55,40 +56,48 @@ fn time(time: Option<DateTime>) -> Option<String> {
 
 impl Why {
     pub fn new(company: &RawDocument, rules: &Rules) -> Self {
-        let fields = rules.table.iter().filter(|field| field.is_remembered());
-        let fields = fields.map(|field| (field.path.to_string(), explain(company, field, rules)));
-        Self {
-            key: key_of(company, rules),
-            fields: fields
-                .filter(|(_, field)| !field.value.is_null() || !field.sources.is_empty())
-                .collect(),
+        let view = View::new(company);
+        let mut subdocuments = rules.sources.subdocuments(&view);
+        // Until its first write under `record.sources`, all that a company holds belongs to `other`.
+        if rules.sources.is_new_to(&view) {
+            subdocuments.push(Subdocument {
+                name: OTHER,
+                source: None,
+                fields: &view,
+            });
         }
+        let mut fields = IndexMap::new();
+        for field in rules.table.iter().filter(|field| field.is_remembered()) {
+            let explained = explain(&view, field, &subdocuments);
+            if !explained.value.is_null() || !explained.sources.is_empty() {
+                fields.insert(field.path.to_string(), explained);
+            }
+        }
+        let key = key_of(company, rules);
+        Self { key, fields }
     }
 
     pub fn describe(&self) -> String {
         let all = self.fields.values().flat_map(|field| &field.sources);
-        let width = all
-            .map(|said| said.source.chars().count())
-            .max()
-            .unwrap_or(0);
+        let width = all.map(|row| row.source.chars().count()).max().unwrap_or(0);
         let mut lines = vec![self.key.iter().join(", ")];
         for (name, field) in &self.fields {
             let reason = match &field.pinned_by {
                 Some(source) => format!("prefers {source}"),
-                None => field.rule.into(),
+                None => field.rule.clone(),
             };
             lines.push(format!("{name}  {}  ({reason})", field.value));
-            for said in &field.sources {
-                let (mark, source) = (if said.used { '*' } else { ' ' }, &said.source);
-                let when = match (&said.observed_at, &said.changed_at) {
+            for row in &field.sources {
+                let (mark, source) = (if row.used { '*' } else { ' ' }, &row.source);
+                let when = match (&row.observed_at, &row.changed_at) {
                     (Some(time), _) => format!("  observed {time}"),
                     (None, Some(time)) => format!("  source last changed {time}"),
                     (None, None) => String::new(),
                 };
-                lines.push(format!("  {mark} {source:<width$}  {}{when}", said.value));
+                lines.push(format!("  {mark} {source:<width$}  {}{when}", row.value));
             }
             let has_value = !field.value.is_null() && field.value != Value::Array(Vec::new());
-            if has_value && !field.sources.iter().any(|said| said.used) {
+            if has_value && !field.sources.iter().any(|row| row.used) {
                 lines
                     .push("  * no source holds this value, so it may have been set by hand".into());
             }
@@ -97,42 +106,44 @@ impl Why {
     }
 }
 
-fn explain(company: &RawDocument, field: &Field, rules: &Rules) -> Explained {
-    let (sources, value) = (&rules.sources, field.value(company));
-    let is_ours = |theirs| value.map(Ordered) == Some(Ordered(theirs));
-    let is_pinned = derived::pinned(company, field, sources).is_some_and(is_ours);
-    let holds_it = |name: &&String| {
-        let source = sources.named(name);
-        let said = source.and_then(|source| derived::said(company, field, source));
-        is_pinned && said.is_some_and(is_ours)
-    };
-    let pinned_by = field.prefer.iter().find(holds_it).cloned();
-    let entries = value.into_iter().flat_map(|v| derived::listed(field, v));
+fn explain(company: &View, field: &Field, subdocuments: &[Subdocument]) -> Explained {
+    let stored = field.stamped(company);
+    let values = values_of(field, subdocuments);
+    let pin = pinned(field, &values).filter(|pin| !pin.value.differs(&stored));
+    let entries = stored
+        .get()
+        .into_iter()
+        .flat_map(|value| field.entries(value));
     let entries: BTreeSet<_> = entries.map(Ordered).collect();
-    let is_used = |theirs| match field.rule.takes_list() && pinned_by.is_none() {
-        true => derived::listed(field, theirs).any(|entry| entries.contains(&Ordered(entry))),
-        false => is_ours(theirs),
-    };
-    // Until its first write under `record.sources`, all that a company holds belongs to `other`.
-    let mut all = Vec::from_iter(sources.is_new_to(company).then_some((OTHER, company)));
-    for (name, said) in sources.all_in(company) {
-        let source = sources.iter().find(|source| source.stored_name == *name);
-        all.push((source.map_or(name.as_str(), |source| &source.name), said));
+    let mut sources = Vec::new();
+    for (subdocument, SourceValue { value, .. }) in subdocuments.iter().zip(&values) {
+        let Some(its_value) = value.get() else {
+            continue;
+        };
+        let used = if field.rule.takes_list() && pin.is_none() {
+            field
+                .entries(its_value)
+                .any(|entry| entries.contains(&Ordered(entry)))
+        } else {
+            !value.differs(&stored)
+        };
+        sources.push(OfSource {
+            source: subdocument.name.into(),
+            value: json(Some(its_value)),
+            observed_at: time(value.stamp),
+            changed_at: time(
+                subdocument
+                    .fields
+                    .get(CHANGED_AT)
+                    .and_then(RawBsonRef::as_datetime),
+            ),
+            used,
+        });
     }
-    let said = all.into_iter().filter_map(|(source, said)| {
-        let theirs = field.value(said)?;
-        Some(Said {
-            source: source.into(),
-            value: json(Some(theirs)),
-            observed_at: time(stored::stamp(said, field)),
-            changed_at: time(said.get_datetime(CHANGED_AT).ok()),
-            used: is_used(theirs),
-        })
-    });
     Explained {
-        value: json(value),
+        value: json(stored.get()),
         rule: field.rule.name(),
-        sources: said.collect(),
-        pinned_by,
+        pinned_by: pin.and_then(|pin| Some(pin.source?.name.clone())),
+        sources,
     }
 }

@@ -164,10 +164,17 @@ impl Admission {
         let read_again =
             |start| with_envelope(&valid.content, |e| decoder.records_from(start, body, e));
         let rest = decoded.rest.map(read_again).into_iter().flatten();
-        let mut records = decoded.records.into_iter().chain(rest).peekable();
+        let mut records = decoded.records.into_iter().map(Ok).chain(rest).peekable();
         while records.peek().is_some() {
             let (mut slice, mut weight) = (Vec::new(), 0);
             while let Some(record) = records.next_if(|_| weight < self.budget.slice) {
+                let record = match record {
+                    Ok(record) => record,
+                    Err(rejection) => {
+                        submission.reject_rest(rejection);
+                        return Ok(());
+                    }
+                };
                 weight += record.weight();
                 slice.push(record);
             }

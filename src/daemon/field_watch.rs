@@ -109,7 +109,7 @@ mod tests {
             .unwrap();
         assert_eq!((first.records.len(), first.count), (1, 2));
         let rest = decoder.records_from(first.rest.unwrap(), &body, Envelope::default());
-        first.records.extend(rest);
+        first.records.extend(rest.map(Result::unwrap));
         let names = first.records.iter().map(|record| &record.key[0]);
         assert!(names.eq(["a", "b"]));
         let count = |outcome| metrics.field_values("site", "abbs", outcome).get();

@@ -23,8 +23,8 @@ use super::scheduler::script::{Pattern, Script};
 use crate::amqp::{Content, Error, Message, QueueState, Spool};
 use crate::daemon::telemetry::{Health, Metrics};
 use crate::decode::{Decoder, Mapping};
+use crate::merge::Record;
 use crate::merge::tests::rules;
-use crate::merge::{Record, Rules};
 
 const BUDGET: Budget = Budget {
     messages: 24 << 10,
@@ -293,9 +293,12 @@ async fn run(seed: u64) {
     let documents = std::mem::take(&mut script.lock().unwrap().documents);
     assert_eq!(documents.len(), expected.len(), "seed {seed}");
     for (name, sources) in expected {
-        let stored = &documents[&[name][..]].0[Rules::SOURCE_ROW].0;
+        let stored = documents[&[name][..]]
+            .get("source")
+            .unwrap()
+            .map(mongodb::bson::RawBson::from);
         let sources = RawArrayBuf::from_iter(sources.iter().map(String::as_str));
-        assert_eq!(*stored, Some(sources.into()), "seed {seed}");
+        assert_eq!(stored, Some(sources.into()), "seed {seed}");
     }
 }
 

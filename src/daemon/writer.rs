@@ -10,7 +10,7 @@ use super::scheduler::{Control, Writer};
 use crate::daemon::telemetry::Condition;
 use crate::lock::{BEAT_INTERVAL, Heartbeat};
 use crate::merge::Key;
-use crate::store::{Batch, Class, CollectionInfo, Failure, Outcome, Report};
+use crate::store::{Batch, Class, CollectionInfo, Failure, Report};
 
 /// The store, for as long as it has its unique index.
 pub struct GuardedStore {
@@ -30,13 +30,10 @@ impl Writer for GuardedStore {
     async fn write(&self, batch: Batch) -> Report {
         let info = self.info.borrow().clone();
         if let Some(info) = info {
-            return self.ingest.store.write(&batch, &info).await;
+            return self.ingest.store.upsert(&batch, &info).await;
         }
         let failure = Failure::new(Class::Server, 0, "waiting for the unique index");
-        Report {
-            outcomes: vec![Outcome::Failed(failure.into()); batch.changes.len()],
-            ..Report::default()
-        }
+        Report::of_failure(&batch, failure)
     }
 
     async fn control(&self, keys: &[Key]) -> Control {

@@ -10,7 +10,7 @@ use super::tally::{Presence, Tally};
 use super::value::{FieldReader, is_absent, wrong_type};
 use super::{Json, time};
 use crate::merge::Reason::{Invalid, TooLarge};
-use crate::merge::sources::Speakers;
+use crate::merge::sources::SourceSet;
 use crate::merge::{Key, MAX_KEY_BYTES, NAME, Record, Rejection, Rules, Update, ValueType};
 use crate::text;
 
@@ -73,15 +73,14 @@ impl<'a> RecordReader<'a> {
             key,
             observed_at: self.observed_at(object)?,
             updates: Vec::with_capacity(2),
-            speakers: Speakers::default(),
+            sources: SourceSet::default(),
         };
         for row in 0..rules.table.len() {
-            let update = self.update(object, row, record.observed_at)?;
+            let update = self.update(object, row)?;
             record.updates.extend(update);
         }
-        record.add_sources(&mapping.sources, rules);
-        record.find_speakers(rules);
-        record.correct_lists(rules);
+        record.add_sources(&mapping.sources);
+        record.find_sources(rules);
         self.tally.records += 1;
         Ok(Some(record))
     }
@@ -120,12 +119,7 @@ impl<'a> RecordReader<'a> {
         (time.transpose()).map_err(|why| self.blame(place, Presence::Invalid, why))
     }
 
-    fn update(
-        &mut self,
-        object: &Json,
-        row: usize,
-        observed_at: Option<DateTime>,
-    ) -> Result<Option<Update>, Rejection> {
+    fn update(&mut self, object: &Json, row: usize) -> Result<Option<Update>, Rejection> {
         let (rules, place) = (self.rules, self.mapping.key.len() + row);
         let value_type = rules.table[row].value_type.as_ref();
         let found = self.find(object, place, &self.mapping.table[row], value_type)?;
@@ -146,7 +140,7 @@ impl<'a> RecordReader<'a> {
             None => Presence::Absent,
         };
         self.tally.count(place, presence);
-        Ok(value.map(|value| rules.update(row, value, observed_at)))
+        Ok(value.map(|value| Update { row, value }))
     }
 
     /// The first value at `paths` that is not absent, or else the first that is.

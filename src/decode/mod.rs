@@ -151,17 +151,26 @@ impl Decoder {
         )
     }
 
-    /// Reads again, one at a time, the records that `validate` has found valid and not kept.
+    /// Reads again, one at a time, the records that `validate` has found valid and not kept. One
+    /// can fail this time, if the clock has stepped back.
     pub fn records_from<'a>(
         &'a self,
         start: usize,
         body: &'a Json,
         envelope: Envelope,
-    ) -> impl Iterator<Item = Record> + use<'a> {
+    ) -> impl Iterator<Item = Result<Record, Rejection>> + use<'a> {
         let (mapping, mut reader) = self.reader(body, envelope);
         let found = fields::objects(body, mapping.root.as_deref()).into_iter();
-        let objects = found.flat_map(|(objects, _)| objects).skip(start);
-        objects.filter_map(move |object| reader.read(object).ok()?)
+        let objects = found
+            .flat_map(|(objects, _)| objects)
+            .enumerate()
+            .skip(start);
+        objects.filter_map(move |(index, object)| {
+            reader
+                .read(object)
+                .map_err(|why| why.at_index(index))
+                .transpose()
+        })
     }
 
     fn reader(&self, body: &Json, envelope: Envelope) -> (&Mapping, RecordReader<'_>) {

@@ -28,7 +28,7 @@ impl Decoder {
 }
 
 fn decode(body: impl AsRef<[u8]>) -> Result<Decoded, Rejection> {
-    decoder(json!({"keep": "extra"})).read(body.as_ref(), Labels::default())
+    decoder(json!({"merge": {"extra": "newest"}})).read(body.as_ref(), Labels::default())
 }
 
 fn compress(bytes: Vec<u8>, how: u8) -> Vec<u8> {
@@ -162,7 +162,7 @@ proptest! {
         compression in 0..3u8,
     ) {
         let bytes = compress(pieces.concat(), compression);
-        let decoder = decoder(json!({"keep": "extra"}));
+        let decoder = decoder(json!({"merge": {"extra": "newest"}}));
         if let Err(rejection) = decoder.read(&bytes, Labels::default()) {
             prop_assert!(!rejection.detail.is_empty());
         }
@@ -210,4 +210,22 @@ proptest! {
         let decoded = decoder(json!({})).read(&compress(bytes, compression), labels);
         prop_assert_eq!(decoded, Ok(decode(clean).unwrap()));
     }
+}
+
+#[test]
+fn a_record_that_fails_its_second_reading_says_so() {
+    let decoder = decoder(json!({"fields": {"observed_at": "@timestamp"}}));
+    let body = decoder
+        .parse(br#"[{"name": "a"}, {"name": "b"}]"#, Labels::default(), 100)
+        .unwrap();
+    // As after the clock has stepped back.
+    let in_the_future = Envelope {
+        metadata: &|_| Some(json!("2999-01-01T00:00:00Z").into()),
+        ..Envelope::default()
+    };
+    let again: Vec<_> = decoder.records_from(1, &body, in_the_future).collect();
+    assert!(
+        matches!(&again[..], [Err(why)] if why.detail.contains("index 1")),
+        "{again:?}"
+    );
 }

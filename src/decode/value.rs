@@ -12,7 +12,7 @@ use super::{Json, time};
 use crate::merge::Reason::{Invalid, TooLarge};
 use crate::merge::rule::distinct;
 use crate::merge::time::Use;
-use crate::merge::{Field, Rejection, Rules, ValueType, integer};
+use crate::merge::{Field, Rejection, Rule, Rules, ValueType, integer};
 use crate::text;
 
 const MAX_LIST_ENTRIES: usize = 10_000;
@@ -62,7 +62,7 @@ impl<'a> FieldReader<'a> {
     pub fn read(&mut self, value: &Json) -> Read {
         let field = self.field;
         // `abbs` and `source` start as `[]`, so adding nothing to them is no update.
-        let ignores_empty = field.ignores_empty || field.is_built_in() && field.rule.collects();
+        let ignores_empty = field.ignores_empty || field.is_built_in() && field.rule == Rule::Union;
         match value {
             Json::Array(entries) if entries.is_empty() && ignores_empty => Ok(None),
             _ if field.is_list() => self.set(self.entries(value)?),
@@ -126,7 +126,7 @@ impl<'a> FieldReader<'a> {
         };
         let (value, written) =
             match compared.and_then(|v| self.rules.corrections.value(self.row, v)) {
-                // A record still speaks for a source that `Record::correct_lists` then removes.
+                // A record still counts for a source that `Record::find_sources` then removes.
                 Some(None) if self.row == Rules::SOURCE_ROW => return converted.map(Some),
                 Some(None) => return Ok(None),
                 Some(Some(corrected)) => (corrected, &Json::Null),

@@ -1,122 +1,302 @@
-//! Merges a record into a document in memory, as the server would.
+//! The merge: what the records of one key do to its document.
 
-use itertools::Itertools;
-use mongodb::bson::{DateTime, RawDocument, RawDocumentBuf, rawdoc};
+use mongodb::bson::oid::ObjectId;
+use mongodb::bson::{DateTime, RawBsonRef, RawDocumentBuf};
 
-use super::document::Indexed;
-use super::rule::Conflict;
-use super::sources::{BY_SOURCE, CHANGED_AT, derived};
-use super::{Field, Record, Rules, Update, document, stored};
+use super::document::{NOTHING, Value, View, entries, is_identical};
+use super::rule::distinct;
+use super::sources::{BY_SOURCE, CHANGED_AT, OTHER, Source};
+use super::{
+    CREATED_AT, Conflict, Edit, Edits, Field, ID, Record, Rule, Rules, SourceValue, Stamped,
+    UPDATED_AT, derive, resolve,
+};
 
-impl Update {
-    fn is_stored_in(&self, document: &Indexed, field: &Field) -> bool {
-        field.read_indexed(document).is_ok_and(|stored| {
-            field.merge(stored, self) == Ok(None) && self.stamp_to_store <= stored.stamp
-        })
+/// Applies the records in turn to a stored company. The result guards whatever it was computed
+/// from, so it is right for any later state of the document that passes those guards.
+pub fn merge<'a>(
+    company: &View<'a>,
+    records: &[&'a Record],
+    rules: &'a Rules,
+    now: DateTime,
+) -> Result<Edits<'a>, Conflict> {
+    Merge::new(company, Edits::default(), rules).run(records, now)
+}
+
+/// The document of a company that is not stored yet.
+pub fn new_document(
+    records: &[&Record],
+    rules: &Rules,
+    now: DateTime,
+) -> Result<RawDocumentBuf, Conflict> {
+    let mut edits = Edits::default();
+    edits.put(ID, Edit::Set(Value::owned(ObjectId::new())));
+    let key = records.iter().take(1).flat_map(|record| record.key.iter());
+    for (name, part) in rules.key_names.iter().zip(key) {
+        edits.put(name, Edit::Set(Value::Borrowed(RawBsonRef::String(part))));
+    }
+    for field in &rules.table[..=Rules::SOURCE_ROW] {
+        edits.put_at(&field.path.names, Edit::Set(Value::empty_list()));
+    }
+    let edits = Merge::new(&NOTHING, edits, rules).run(records, now)?;
+    Ok(edits.apply(&NOTHING))
+}
+
+/// The subdocument of `other` with which a company starts that was stored without
+/// `record.sources`: a copy of its values, since nobody knows any more who sent them.
+pub fn adopted<'a>(company: &View<'a>, rules: &'a Rules, now: DateTime) -> Edits<'a> {
+    let mut copy = Edits::default();
+    for field in rules.table.iter().filter(|field| field.is_remembered()) {
+        for path in field.paths() {
+            if let Ok(Some(value)) = path.get(company) {
+                copy.put_at(&path.names, Edit::Set(Value::Borrowed(value)));
+            }
+        }
+    }
+    copy.put(CHANGED_AT, Edit::Overwrite(Value::owned(now)));
+    copy
+}
+
+struct Merge<'v, 'a> {
+    rules: &'a Rules,
+    company: Target<'v, 'a>,
+    /// One for each of `Rules::sources`.
+    subdocuments: Vec<(&'a Source, Target<'v, 'a>)>,
+}
+
+/// The company's own fields, or one source's subdocument. They have the same layout.
+struct Target<'v, 'a> {
+    stored: &'v View<'a>,
+    edits: Edits<'a>,
+    /// A value changes, and not only a stamp.
+    has_new_value: bool,
+}
+
+/// One record's value for one field.
+struct Sent<'a> {
+    record: &'a Record,
+    row: usize,
+    value: RawBsonRef<'a>,
+}
+
+impl<'v, 'a> Merge<'v, 'a> {
+    fn new(company: &'v View<'a>, edits: Edits<'a>, rules: &'a Rules) -> Self {
+        Self {
+            rules,
+            company: Target::new(company, edits),
+            subdocuments: Vec::new(),
+        }
     }
 
-    fn apply(
-        &self,
-        field: &Field,
-        before: &RawDocument,
-        after: &mut RawDocumentBuf,
-    ) -> Result<(), Conflict> {
-        let stored = field.read(before)?;
-        if let Some(value) = field.merge(stored, self)? {
-            document::set(after, &field.path.names, &value);
+    fn run(mut self, records: &[&'a Record], now: DateTime) -> Result<Edits<'a>, Conflict> {
+        self.open_subdocuments(records, now)?;
+        let mut sent = Vec::new();
+        for &record in records {
+            for update in &record.updates {
+                let (row, value) = (update.row, update.value.as_raw_bson_ref());
+                sent.push(Sent { record, row, value });
+            }
         }
-        if let Some((path, time)) = field.own_stamp().zip(self.stamp_to_store.max(stored.stamp)) {
-            document::set(after, &path.names, time);
+        // Field by field, so that a long list is scanned once for all the records.
+        sent.sort_by_key(|sent| sent.row);
+        for sent in sent.chunk_by(|a, b| a.row == b.row) {
+            self.merge_field(&self.rules.table[sent[0].row], sent)?;
+        }
+        Ok(self.finish(now))
+    }
+
+    fn open_subdocuments(&mut self, records: &[&Record], now: DateTime) -> Result<(), Conflict> {
+        let (rules, company) = (self.rules, self.company.stored);
+        for source in rules.sources.iter() {
+            let stored = source.subdocument(company).unwrap_or(&NOTHING);
+            let mut target = Target::new(stored, Edits::default());
+            if source.name == OTHER && company.raw().is_some() && rules.sources.is_new_to(company) {
+                target = Target::new(company, adopted(company, rules, now));
+                for field in rules.table.iter().filter(|field| field.is_remembered()) {
+                    field.guard(&mut self.company.edits);
+                }
+            } else if records.iter().any(|record| record.sources.contains(source)) {
+                // Reading this fails if something that is no object is in the subdocument's way.
+                target.has_new_value = source.changed_at.get(company)?.is_none();
+            }
+            self.subdocuments.push((source, target));
         }
         Ok(())
     }
+
+    fn merge_field(&mut self, field: &'a Field, sent: &[Sent<'a>]) -> Result<(), Conflict> {
+        let new = stamped(field, sent.iter());
+        let before = field.read(self.company.stored)?;
+        let (sources, has_source_changed) = self.merge_into_sources(field, sent)?;
+
+        let mut start = before.clone();
+        let may_unpin = may_unpin(field, sent, self.rules);
+        if may_unpin {
+            start.value = resolve(field, &sources, self.rules).value;
+        }
+        let mut after = field.rule.apply(field, start, &new)?;
+        let derived = derive(field, &sources);
+        let is_by_rule = derived.is_none() && !may_unpin;
+        after.value = derived.or(after.value);
+
+        if !has_source_changed && after.is_identical(&before) {
+            return Ok(());
+        }
+        self.company
+            .write(field, &before, after, is_by_rule.then_some(&new));
+        // `retract` may be taking away what another source has said. So a value that lost against
+        // that is guarded above, and entries that the list has are sent all the same.
+        if has_source_changed
+            && let Some(Edit::Append { entries: added, .. }) =
+                self.company.edits.at(&field.path.names)
+        {
+            *added = distinct(sent.iter().flat_map(|sent| entries(sent.value)));
+        }
+        for (source, target) in &mut self.subdocuments {
+            if field.rule == Rule::Current || may_unpin || field.prefer.contains(&source.name) {
+                field.guard(&mut target.edits);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns each source's value afterwards if the field is derived from them, and whether any
+    /// subdocument changes.
+    fn merge_into_sources(
+        &mut self,
+        field: &'a Field,
+        sent: &[Sent<'a>],
+    ) -> Result<(Vec<SourceValue<'a>>, bool), Conflict> {
+        let (mut values, mut has_changed) = (Vec::new(), false);
+        if !field.is_remembered() {
+            return Ok((values, has_changed));
+        }
+        for (source, target) in &mut self.subdocuments {
+            let its_own = sent
+                .iter()
+                .filter(|sent| sent.record.sources.contains(source));
+            let new = stamped(field, its_own);
+            let mut after = None;
+            if !new.is_empty() {
+                let inside = |conflict: Conflict| conflict.inside(source);
+                let before = field.read(target.stored).map_err(inside)?;
+                let merged = field
+                    .rule
+                    .apply(field, before.clone(), &new)
+                    .map_err(inside)?;
+                after = field.is_derived().then(|| merged.clone());
+                if !merged.is_identical(&before) {
+                    has_changed = true;
+                    target.write(field, &before, merged, Some(&new));
+                }
+            }
+            if field.is_derived() {
+                values.push(SourceValue {
+                    source: Some(*source),
+                    value: after.unwrap_or_else(|| field.stamped(target.stored)),
+                });
+            }
+        }
+        Ok((values, has_changed))
+    }
+
+    fn finish(self, now: DateTime) -> Edits<'a> {
+        let time = || Edit::Overwrite(Value::owned(now));
+        let is_new = self.company.stored.raw().is_none();
+        let mut edits = self.company.edits;
+        if self.rules.timestamps && is_new {
+            edits.put(CREATED_AT, time());
+        }
+        if self.rules.timestamps && (is_new || self.company.has_new_value) {
+            edits.put(UPDATED_AT, time());
+        }
+        let mut by_source = Edits::default();
+        for (source, mut target) in self.subdocuments {
+            if target.has_new_value {
+                target.edits.put(CHANGED_AT, time());
+            }
+            if !target.edits.is_empty() {
+                by_source.put(&source.stored_name, Edit::Inside(target.edits));
+            }
+        }
+        if !by_source.is_empty() {
+            edits.put(BY_SOURCE, Edit::Inside(by_source));
+        }
+        edits
+    }
 }
 
-impl Record {
-    /// Whether merging it would leave the document as it is.
-    pub fn is_stored_in(&self, company: &RawDocument, rules: &Rules) -> bool {
-        let updates = || (self.updates.iter()).map(|update| (update, &rules.table[update.row]));
-        let indexed = Indexed::new(company);
-        let is_in_company = |(update, field): (&Update, &Field)| match derived::value(
-            company,
-            field,
-            &rules.sources,
-        ) {
-            None => update.is_stored_in(&indexed, field),
-            Some(value) => {
-                field.value(company) == Some((&value).into())
-                    && update.stamp_to_store <= stored::stamp(company, field)
-            }
-        };
-        let is_in = |said| {
-            let said = Indexed::new(said);
-            updates().all(|(u, f)| !f.is_remembered() || u.is_stored_in(&said, f))
-        };
-        let mut speakers = rules.sources.speaking(self.speakers);
-        updates().all(is_in_company) && speakers.all(|s| s.said(company).is_some_and(is_in))
+impl<'v, 'a> Target<'v, 'a> {
+    fn new(stored: &'v View<'a>, edits: Edits<'a>) -> Self {
+        Self {
+            stored,
+            edits,
+            has_new_value: false,
+        }
     }
 
-    /// Whether the document holds something that one of its rules must not overwrite.
-    pub fn conflicts_with(&self, company: &RawDocument, rules: &Rules) -> bool {
-        let conflicts = |document, is_subdocument: bool| {
-            self.updates.iter().any(|update| {
-                let field = &rules.table[update.row];
-                (field.is_remembered() || !is_subdocument)
-                    && (field.read(document))
-                        .and_then(|old| field.merge(old, update))
-                        .is_err()
-            })
-        };
-        let mut targets = (rules.sources.speaking(self.speakers)).map(|s| s.target(company));
-        conflicts(company, false) || targets.any(|said| said.map_or(true, |s| conflicts(s, true)))
-    }
-
-    /// The document after the record, but for `record.timestamps`.
-    pub fn apply(&self, before: &RawDocument, rules: &Rules) -> Result<RawDocumentBuf, Conflict> {
-        let (mut after, sources) = (before.to_owned(), &rules.sources);
-        let updates = || (self.updates.iter()).map(|update| (update, &rules.table[update.row]));
-        if sources.is_new_to(before) {
-            document::set(&mut after, &[BY_SOURCE], &adopted(before, rules));
-        }
-        for source in sources.speaking(self.speakers) {
-            source.target(&after)?;
-            let old = source
-                .said(&after)
-                .map(ToOwned::to_owned)
-                .unwrap_or_default();
-            let mut said = old.clone();
-            for (update, field) in updates().filter(|(_, field)| field.is_remembered()) {
-                update.apply(field, &old, &mut said)?;
+    /// `by_rule` has the new values if the rule alone gave the result.
+    fn write(
+        &mut self,
+        field: &'a Field,
+        before: &Stamped,
+        after: Stamped<'a>,
+        by_rule: Option<&[Stamped]>,
+    ) {
+        self.has_new_value = self.has_new_value || after.differs(before);
+        match (by_rule, before.get(), after.value) {
+            // With no guard, writers that add to one list never miss because of each other.
+            (Some(_), Some(stored @ RawBsonRef::Array(_)), Some(list))
+                if field.rule == Rule::Union =>
+            {
+                let entries = entries(list.get()).skip(entries(stored).count()).collect();
+                self.edits
+                    .put_at(&field.path.names, Edit::Append { entries, list });
             }
-            if old.is_empty() || updates().any(|(_, field)| field.differs(&old, &said)) {
-                document::set(&mut said, &[CHANGED_AT], DateTime::now());
+            (Some(new), stored, Some(value))
+                if field.rule.has_stamp()
+                    && new.iter().all(|new| new.stamp.is_none())
+                    && !is_identical(stored, Some(value.get())) =>
+            {
+                self.edits.put_at(&field.path.names, Edit::Overwrite(value));
             }
-            document::set(&mut after, &source.path(), &said);
-        }
-        for (update, field) in updates() {
-            update.apply(field, before, &mut after)?;
-            let is_released = update.stamp.is_some()
-                && derived::may_release(field, sources.speaking(self.speakers))
-                && derived::pinned(before, field, sources).is_some();
-            let newest = || {
-                let all = sources.iter().filter_map(|source| source.said(&after));
-                stored::combine(&all.collect_vec(), update.row, rules).map(|best| best.value)
-            };
-            let value = derived::value(&after, field, sources);
-            if let Some(value) = value.or_else(|| is_released.then(newest)?) {
-                document::set(&mut after, &field.path.names, &value);
+            (.., value) => {
+                field.write(
+                    &mut self.edits,
+                    before,
+                    Stamped {
+                        value,
+                        stamp: after.stamp,
+                    },
+                );
+                field.guard(&mut self.edits);
             }
         }
-        Ok(after)
     }
 }
 
-/// The `by_source` with which a company starts that was stored without the setting.
-pub fn adopted(company: &RawDocument, rules: &Rules) -> RawDocumentBuf {
-    let mut other = RawDocumentBuf::new();
-    for path in rules.remembered_paths() {
-        document::put(&mut other, &path.names, path.get(company).ok().flatten());
-    }
-    other.append(CHANGED_AT, DateTime::now());
-    rawdoc! {"other": other}
+fn stamped<'s, 'a: 's>(
+    field: &Field,
+    sent: impl Iterator<Item = &'s Sent<'a>>,
+) -> Vec<Stamped<'a>> {
+    let with_stamp = |sent: &Sent<'a>| Stamped {
+        value: Some(Value::Borrowed(sent.value)),
+        stamp: sent.record.observed_at.filter(|_| field.rule.has_stamp()),
+    };
+    sent.map(with_stamp).collect()
+}
+
+/// Whether a preferred source sends `[]`. The field may then need the newest value of all sources,
+/// which only the subdocuments still hold.
+fn may_unpin(field: &Field, sent: &[Sent], rules: &Rules) -> bool {
+    let mut preferred = field
+        .prefer
+        .iter()
+        .filter_map(|name| rules.sources.named(name));
+    field.rule == Rule::Newest
+        && preferred.any(|source| {
+            let mut its_own = sent
+                .iter()
+                .filter(|sent| sent.record.sources.contains(source));
+            its_own.any(|sent| !field.has_entries(Some(sent.value)))
+        })
 }

@@ -7,7 +7,8 @@ use anyhow::{Context, anyhow, bail, ensure};
 use mongodb::bson::{DateTime, RawArray, RawArrayBuf, RawBson, RawBsonRef};
 
 use super::rule::distinct;
-use super::{Field, MAX_KEY_BYTES, NAME, Rules, ValueType, number};
+use super::values::number;
+use super::{Field, MAX_KEY_BYTES, NAME, Rules, ValueType};
 use crate::text;
 
 const MAX_ROWS: usize = 2_000_000;
@@ -52,7 +53,7 @@ struct Section {
     is_list: bool,
 }
 
-/// The place in `Corrections::sections` for a row of the table, or with `None` for the name.
+/// The index in `Corrections::sections` for a row of the table, or with `None` for the name.
 fn section_of(row: Option<usize>) -> usize {
     row.map_or(0, |row| row + 1)
 }
@@ -118,7 +119,7 @@ impl Corrections {
     /// The name under which a company is stored, or `None` if it is blocked.
     pub fn name(&self, name: String) -> Option<String> {
         match self.find(section_of(None), &name) {
-            Some(place) => self.target(place)?.as_str().map(Into::into),
+            Some(index) => self.target(index)?.as_str().map(Into::into),
             None => Some(name),
         }
     }
@@ -131,14 +132,14 @@ impl Corrections {
                 let list = self.list(row, list)?;
                 Some((!list.is_empty()).then(|| list.into()))
             }
-            _ => Some(self.target(self.place(Some(row), value)?)),
+            _ => Some(self.target(self.index(Some(row), value)?)),
         }
     }
 
     /// What clean text is renamed to, ignoring any correction that then removes it.
     pub fn renamed<'a>(&'a self, row: usize, text: &'a str) -> &'a str {
         let to = (self.find(section_of(Some(row)), text))
-            .map(|place| self.text(&self.entries[place].to));
+            .map(|index| self.text(&self.entries[index].to));
         to.filter(|to| !to.is_empty()).unwrap_or(text)
     }
 
@@ -146,9 +147,9 @@ impl Corrections {
     pub fn list(&self, row: usize, list: &RawArray) -> Option<RawArrayBuf> {
         let section = self.section(section_of(Some(row)))?;
         let entries = || list.into_iter().flatten();
-        entries().find_map(|entry| self.place(Some(row), entry))?;
-        let corrected = |entry| match self.place(Some(row), entry) {
-            Some(place) => self.target(place),
+        entries().find_map(|entry| self.index(Some(row), entry))?;
+        let corrected = |entry| match self.index(Some(row), entry) {
+            Some(index) => self.target(index),
             None => Some(entry.into()),
         };
         let list: RawArrayBuf = entries().filter_map(corrected).collect();
@@ -158,8 +159,8 @@ impl Corrections {
         })
     }
 
-    /// The place in `rows` of the correction for one value or entry. With no `row`, it is a name.
-    pub fn place(&self, row: Option<usize>, value: RawBsonRef) -> Option<usize> {
+    /// The index in `rows` of the correction for one value or entry. With no `row`, it is a name.
+    pub fn index(&self, row: Option<usize>, value: RawBsonRef) -> Option<usize> {
         let section = section_of(row);
         let typed = match (&self.section(section)?.value_type, value) {
             (Some(value_type), RawBsonRef::String(text)) => typed_form(value_type, text).ok(),
@@ -171,8 +172,8 @@ impl Corrections {
         )
     }
 
-    fn section(&self, place: usize) -> Option<&Section> {
-        self.sections.get(place).filter(|s| !s.entries.is_empty())
+    fn section(&self, index: usize) -> Option<&Section> {
+        self.sections.get(index).filter(|s| !s.entries.is_empty())
     }
 
     fn text(&self, range: &Range<u32>) -> &str {
@@ -180,9 +181,10 @@ impl Corrections {
     }
 
     fn find(&self, section: usize, from: &str) -> Option<usize> {
-        let places = self.section(section)?.entries.clone();
-        let found = self.entries[places.clone()].binary_search_by(|e| self.text(&e.from).cmp(from));
-        Some(places.start + found.ok()?)
+        let indexes = self.section(section)?.entries.clone();
+        let found =
+            self.entries[indexes.clone()].binary_search_by(|e| self.text(&e.from).cmp(from));
+        Some(indexes.start + found.ok()?)
     }
 
     /// The text at the end of an entry's chain, which is empty for a removal.
@@ -192,8 +194,8 @@ impl Corrections {
     }
 
     /// The value that an entry gives, in its field's type. `None` for a removal.
-    fn target(&self, place: usize) -> Option<RawBson> {
-        let entry = &self.entries[place];
+    fn target(&self, index: usize) -> Option<RawBson> {
+        let entry = &self.entries[index];
         let to = Some(self.end(entry)).filter(|to| !to.is_empty())?;
         match self.sections[entry.section as usize].value_type {
             None => Some(to.into()),
@@ -206,7 +208,7 @@ impl Corrections {
 
     fn add(&mut self, correction: Correction, rules: &Rules) -> anyhow::Result<()> {
         let name = correction.field.as_str();
-        let has_rule = |field: &Field| field.path.as_str() == name && !field.rule.is_keep();
+        let has_rule = |field: &Field| field.path.as_str() == name;
         let row = rules.table.iter().position(has_rule);
         ensure!(
             name == NAME || row.is_some(),
@@ -262,11 +264,11 @@ impl Corrections {
         entries.dedup_by_key(|entry| key(entry));
 
         let start =
-            |place: usize| entries.partition_point(|entry| (entry.section as usize) < place);
+            |index: usize| entries.partition_point(|entry| (entry.section as usize) < index);
         let fields = std::iter::once(None).chain(rules.table.iter().map(Some));
-        let section = |(place, field): (usize, Option<&Field>)| Section {
+        let section = |(index, field): (usize, Option<&Field>)| Section {
             name: field.map_or(NAME, |field| field.path.as_str()).into(),
-            entries: start(place)..start(place + 1),
+            entries: start(index)..start(index + 1),
             value_type: field.and_then(|field| field.value_type.clone()),
             is_list: field.is_some_and(Field::is_list),
         };
@@ -279,24 +281,24 @@ impl Corrections {
     fn follow_chains(&mut self) -> anyhow::Result<()> {
         let mut is_on_chain = vec![false; self.entries.len()];
         for start in 0..self.entries.len() {
-            let (mut chain, mut place) = (Vec::new(), start);
+            let (mut chain, mut index) = (Vec::new(), start);
             loop {
-                let entry = &self.entries[place];
+                let entry = &self.entries[index];
                 let next = self.find(entry.section as usize, self.text(&entry.to));
                 let Some(next) = next.filter(|next| !self.entries[*next].to.is_empty()) else {
                     break;
                 };
-                if std::mem::replace(&mut is_on_chain[place], true) {
+                if std::mem::replace(&mut is_on_chain[index], true) {
                     let from = self.text(&entry.from);
                     bail!(
                         "line {}: {from:?} leads back to itself, in a cycle",
                         entry.line
                     );
                 }
-                chain.push(std::mem::replace(&mut place, next));
+                chain.push(std::mem::replace(&mut index, next));
             }
             for earlier in chain {
-                self.entries[earlier].to = self.entries[place].to.clone();
+                self.entries[earlier].to = self.entries[index].to.clone();
             }
         }
         Ok(())

@@ -1,83 +1,110 @@
-//! Changes a document in its raw form, which takes a tenth of the memory of a parsed one.
+//! Reads a document in its raw form, which takes a tenth of the memory of a parsed one.
 
-use std::collections::HashMap;
-
-use mongodb::bson::error::Error;
-use mongodb::bson::raw::{CStr, RawElement};
-use mongodb::bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+use mongodb::bson::raw::CStr;
+use mongodb::bson::spec::ElementType;
+use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument};
 
 /// A document's fields by name. A raw document is searched from its start for each, which for all of
 /// a wide one takes quadratic time.
-pub struct Indexed<'a> {
-    document: &'a RawDocument,
-    /// `None` for a document that is too small to gain, or that cannot be read to its end.
-    by_name: Option<HashMap<&'a str, RawElement<'a>>>,
+#[derive(Default)]
+pub struct View<'a> {
+    /// `None` for a document that does not exist.
+    raw: Option<&'a RawDocument>,
+    /// Sorted by name.
+    fields: Vec<(&'a str, Entry<'a>)>,
 }
 
-impl<'a> Indexed<'a> {
-    const MIN_BYTES: usize = 512;
+pub enum Entry<'a> {
+    Value(RawBsonRef<'a>),
+    Object(View<'a>),
+    /// Such as text that is not UTF-8.
+    Unreadable,
+}
 
-    pub fn new(document: &'a RawDocument) -> Self {
-        let elements =
-            (document.as_bytes().len() >= Self::MIN_BYTES).then(|| document.iter_elements());
-        let elements = elements.and_then(|all| Result::<Vec<_>, _>::from_iter(all).ok());
-        // Of two fields with one name, the first counts.
-        let by_name = elements.map(|all| {
-            all.into_iter()
-                .rev()
-                .map(|e| (e.key().as_str(), e))
-                .collect()
-        });
-        Self { document, by_name }
-    }
+/// Stands for a document or a subdocument that does not exist.
+pub static NOTHING: View<'static> = View {
+    raw: None,
+    fields: Vec::new(),
+};
 
-    pub fn get(&self, name: &str) -> Result<Option<RawBsonRef<'a>>, Error> {
-        match &self.by_name {
-            Some(fields) => fields.get(name).map(RawElement::value).transpose(),
-            None => self.document.get(name),
+impl<'a> View<'a> {
+    pub fn new(raw: &'a RawDocument) -> Self {
+        let mut fields = Vec::with_capacity(8);
+        for element in raw.iter_elements().flatten() {
+            let entry = match element.value() {
+                Ok(RawBsonRef::Document(object)) => Entry::Object(Self::new(object)),
+                Ok(value) => Entry::Value(value),
+                Err(_) => Entry::Unreadable,
+            };
+            fields.push((element.key().as_str(), entry));
+        }
+        fields.sort_by_key(|(name, _)| *name);
+        Self {
+            raw: Some(raw),
+            fields,
         }
     }
-}
 
-/// Sets the value at a path, unless a parent is neither an object nor null.
-pub fn set<'a>(
-    document: &mut RawDocumentBuf,
-    path: &[impl AsRef<CStr>],
-    value: impl Into<RawBsonRef<'a>>,
-) {
-    put(document, path, Some(value.into()));
-}
+    pub fn raw(&self) -> Option<&'a RawDocument> {
+        self.raw
+    }
 
-/// Removes the value at a path, and any parent that held nothing else.
-pub fn remove(document: &mut RawDocumentBuf, path: &[impl AsRef<CStr>]) {
-    put(document, path, None);
-}
+    /// Of two fields with one name the last counts, as in the server's `$mergeObjects`.
+    pub fn entry(&self, name: impl AsRef<str>) -> Option<&Entry<'a>> {
+        let name = name.as_ref();
+        let end = self.fields.partition_point(|(other, _)| *other <= name);
+        let (found, entry) = self.fields[..end].last()?;
+        (*found == name).then_some(entry)
+    }
 
-/// `set`, or without a value `remove`. A field that exists keeps its place.
-pub fn put(document: &mut RawDocumentBuf, path: &[impl AsRef<CStr>], value: Option<RawBsonRef>) {
-    let Some((name, rest)) = path.split_first() else {
-        return;
-    };
-    let name = name.as_ref();
-    let (old, mut inner) = (get(document, name), RawDocumentBuf::new());
-    let new = match old {
-        _ if rest.is_empty() => value,
-        Some(RawBsonRef::Document(parent)) if !parent.is_empty() || value.is_some() => {
-            inner = parent.to_owned();
-            put(&mut inner, rest, value);
-            (!inner.is_empty()).then_some((&inner).into())
+    pub fn get(&self, name: impl AsRef<str>) -> Option<RawBsonRef<'a>> {
+        self.entry(name)?.value()
+    }
+
+    pub fn object(&self, name: impl AsRef<str>) -> Option<&Self> {
+        match self.entry(name)? {
+            Entry::Object(object) => Some(object),
+            _ => None,
         }
-        None | Some(RawBsonRef::Null) if value.is_some() => {
-            put(&mut inner, rest, value);
-            Some((&inner).into())
+    }
+
+    /// In their stored order.
+    pub fn fields(&self) -> impl Iterator<Item = (&'a CStr, RawBsonRef<'a>)> + use<'a> {
+        self.raw.into_iter().flatten().flatten()
+    }
+}
+
+impl<'a> Entry<'a> {
+    pub fn value(&self) -> Option<RawBsonRef<'a>> {
+        match self {
+            Self::Value(value) => Some(*value),
+            Self::Object(object) => object.raw.map(RawBsonRef::Document),
+            Self::Unreadable => None,
         }
-        _ => return,
-    };
-    if old.is_some() {
-        let replace = |(theirs, kept)| Some((theirs, if theirs == name { new? } else { kept }));
-        *document = document.iter().flatten().filter_map(replace).collect();
-    } else if let Some(new) = new {
-        document.append(name, new);
+    }
+}
+
+/// A value that is taken as it is from a document or a record, or that was computed.
+#[derive(Clone, Debug)]
+pub enum Value<'a> {
+    Borrowed(RawBsonRef<'a>),
+    Owned(RawBson),
+}
+
+impl Value<'_> {
+    pub fn get(&self) -> RawBsonRef<'_> {
+        match self {
+            Self::Borrowed(value) => *value,
+            Self::Owned(value) => value.as_raw_bson_ref(),
+        }
+    }
+
+    pub fn owned(value: impl Into<RawBson>) -> Self {
+        Self::Owned(value.into())
+    }
+
+    pub fn empty_list() -> Self {
+        Self::owned(RawArrayBuf::new())
     }
 }
 
@@ -91,15 +118,38 @@ pub fn entries(list: RawBsonRef<'_>) -> impl Iterator<Item = RawBsonRef<'_>> {
 }
 
 /// Whether two values have the same bytes. With `==`, NaN would differ from itself.
-pub fn is_identical(a: RawBsonRef, b: RawBsonRef) -> bool {
+pub fn is_identical(a: Option<RawBsonRef>, b: Option<RawBsonRef>) -> bool {
     match (a, b) {
-        (RawBsonRef::Double(a), RawBsonRef::Double(b)) => a.to_bits() == b.to_bits(),
+        (Some(RawBsonRef::Double(a)), Some(RawBsonRef::Double(b))) => a.to_bits() == b.to_bits(),
         _ => a == b,
     }
 }
 
-/// Fails for a value that cannot be read, such as text that is not UTF-8. The functions above pass
-/// over such a value, so a document must pass this before it is changed.
+/// The bytes of a value that can be large. Any other counts as none.
+pub fn size(value: RawBsonRef) -> usize {
+    match value {
+        RawBsonRef::String(text) => text.len(),
+        RawBsonRef::Array(list) => list.as_bytes().len(),
+        RawBsonRef::Document(fields) => fields.as_bytes().len(),
+        RawBsonRef::Binary(binary) => binary.bytes.len(),
+        _ => 0,
+    }
+}
+
+/// What MongoDB's `$type` calls it.
+pub fn type_name(value: RawBsonRef) -> String {
+    match value.element_type() {
+        ElementType::EmbeddedDocument => "object".into(),
+        ElementType::Boolean => "bool".into(),
+        ElementType::DateTime => "date".into(),
+        ElementType::Int32 => "int".into(),
+        ElementType::Int64 => "long".into(),
+        other => format!("{other:?}").to_lowercase(),
+    }
+}
+
+/// Fails for a value that cannot be read, such as text that is not UTF-8. `Edits::apply` passes
+/// over such a value, so a document must pass this before it is replaced.
 pub fn validate(value: RawBsonRef) -> mongodb::bson::error::Result<()> {
     match value {
         RawBsonRef::Document(fields) => fields.iter().try_for_each(|field| validate(field?.1)),

@@ -3,21 +3,24 @@
 use std::fmt;
 
 use anyhow::{anyhow, ensure};
-use mongodb::bson::raw::{CStr, CString};
-use mongodb::bson::{RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawbson};
+use itertools::Itertools;
+use mongodb::bson::raw::CString;
+use mongodb::bson::{DateTime, RawBson, RawBsonRef};
 use regex::Regex;
 
-use super::document::Indexed;
+use super::document::{Entry, Value, View, entries, is_identical, type_name};
 use super::order::Ordered;
-use super::rule::{Conflict, Rule, Stored, literal};
-use super::{SOURCE, Update, ValueType, document};
+use super::sources::{BY_SOURCE, Source};
+use super::{Edit, Edits, Rule, Rules, ValueType};
 
 /// A stored field, and how new values merge into it.
 #[derive(Clone)]
 pub struct Field {
+    /// Its index in `Rules::table`.
+    pub row: usize,
     pub path: FieldPath,
     pub rule: Rule,
-    /// Where the stamp is that the rule compares `observed_at` with.
+    /// Where its stamp is, if the rule has one.
     pub stamp: Option<FieldPath>,
     /// Without one, a value is plain JSON.
     pub value_type: Option<ValueType>,
@@ -29,23 +32,68 @@ pub struct Field {
     pub skips_invalid: bool,
     /// The first of these sources that has a value supplies the field.
     pub prefer: Vec<String>,
-    /// `abbs` and `source` are lists of text, and a new document always has them.
-    pub(super) is_built_in: bool,
+}
+
+/// What a document, a subdocument or a record holds for one field.
+#[derive(Clone, Debug, Default)]
+pub struct Stamped<'a> {
+    pub value: Option<Value<'a>>,
+    pub stamp: Option<DateTime>,
+}
+
+impl Stamped<'_> {
+    pub fn get(&self) -> Option<RawBsonRef<'_>> {
+        self.value.as_ref().map(Value::get)
+    }
+
+    pub fn is_identical(&self, other: &Stamped) -> bool {
+        self.stamp == other.stamp && is_identical(self.get(), other.get())
+    }
+
+    /// Whether the values differ as the server compares them.
+    pub fn differs(&self, other: &Stamped) -> bool {
+        self.get().map(Ordered) != other.get().map(Ordered)
+    }
+}
+
+/// The document holds something that a rule must not overwrite.
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("the stored `{path}` is {found}, and must be {wanted}")]
+pub struct Conflict {
+    pub path: String,
+    found: String,
+    wanted: &'static str,
+}
+
+impl Conflict {
+    pub fn new(path: impl ToString, found: RawBsonRef, wanted: &'static str) -> Self {
+        Self {
+            path: path.to_string(),
+            found: format!("of type {}", type_name(found)),
+            wanted,
+        }
+    }
+
+    pub fn inside(self, source: &Source) -> Self {
+        let path = format!("{BY_SOURCE}.{}.{}", source.stored_name, self.path);
+        Self { path, ..self }
+    }
 }
 
 impl Field {
+    /// `abbs` and `source` are lists of text, and a new document always has them.
     pub fn is_built_in(&self) -> bool {
-        self.is_built_in
+        self.row <= Rules::SOURCE_ROW
     }
 
     /// Whether `by_source` holds each source's value for it.
     pub fn is_remembered(&self) -> bool {
-        !self.rule.is_keep() && self.path.as_str() != SOURCE
+        self.row != Rules::SOURCE_ROW
     }
 
     /// Whether its value can come from `by_source`, and not from its rule alone.
     pub fn is_derived(&self) -> bool {
-        self.rule.joins_sources || !self.prefer.is_empty()
+        self.rule == Rule::Current || !self.prefer.is_empty()
     }
 
     /// Whether its value is always a list, with no blank or repeated entry.
@@ -53,66 +101,87 @@ impl Field {
         self.is_built_in() || self.rule.takes_list()
     }
 
-    /// The stamp that moves with this field's value.
-    pub fn own_stamp(&self) -> Option<&FieldPath> {
-        self.stamp.as_ref().filter(|_| self.rule.has_own_stamp())
+    /// Those of its value and its stamp.
+    pub fn paths(&self) -> impl Iterator<Item = &FieldPath> {
+        std::iter::once(&self.path).chain(&self.stamp)
     }
 
     /// Anything but a date counts as no stamp.
-    pub fn read<'a>(&self, document: &'a RawDocument) -> Result<Stored<'a>, Conflict> {
-        self.read_with(|path| path.get(document))
+    pub fn read<'a>(&self, document: &View<'a>) -> Result<Stamped<'a>, Conflict> {
+        let stamp = match &self.stamp {
+            Some(path) => path.get(document)?.and_then(RawBsonRef::as_datetime),
+            None => None,
+        };
+        let value = self.path.get(document)?.map(Value::Borrowed);
+        Ok(Stamped { value, stamp })
     }
 
-    pub fn read_indexed<'a>(&self, document: &Indexed<'a>) -> Result<Stored<'a>, Conflict> {
-        self.read_with(|path| path.get_indexed(document))
-    }
-
-    fn read_with<'a>(
-        &self,
-        get: impl Fn(&FieldPath) -> Result<Option<RawBsonRef<'a>>, Conflict>,
-    ) -> Result<Stored<'a>, Conflict> {
-        let stamp = self.stamp.as_ref().map(&get).transpose()?;
-        Ok(Stored {
-            value: get(&self.path)?,
-            stamp: stamp.flatten().and_then(RawBsonRef::as_datetime),
-        })
+    /// Like `read`, but nothing if a parent is no object.
+    pub fn stamped<'a>(&self, document: &View<'a>) -> Stamped<'a> {
+        self.read(document).unwrap_or_default()
     }
 
     /// `None` too if a parent is no object.
-    pub fn value<'a>(&self, document: &'a RawDocument) -> Option<RawBsonRef<'a>> {
+    pub fn value<'a>(&self, document: &View<'a>) -> Option<RawBsonRef<'a>> {
         self.path.get(document).ok()?
     }
 
     /// Whether two documents have different values for it, as the server compares them.
-    pub fn differs(&self, a: &RawDocument, b: &RawDocument) -> bool {
+    pub fn differs(&self, a: &View, b: &View) -> bool {
         self.value(a).map(Ordered) != self.value(b).map(Ordered)
     }
 
-    /// Removes the value and its stamp.
-    pub fn remove_from(&self, stored: &mut RawDocumentBuf) {
-        for path in [Some(&self.path), self.own_stamp()].into_iter().flatten() {
-            document::remove(stored, &path.names);
+    /// Adds the edits that turn `before` into `after`.
+    pub fn write<'a>(&'a self, edits: &mut Edits<'a>, before: &Stamped, after: Stamped<'a>) {
+        if !is_identical(before.get(), after.get()) {
+            edits.put_at(
+                &self.path.names,
+                after.value.map_or(Edit::Remove, Edit::Set),
+            );
+        }
+        if let Some(path) = self.stamp.as_ref().filter(|_| before.stamp != after.stamp) {
+            let stamp = after.stamp.map(Value::owned);
+            edits.put_at(&path.names, stamp.map_or(Edit::Remove, Edit::Set));
         }
     }
 
-    /// The value after the update, or `None` if it stays as it is.
-    pub fn merge(&self, stored: Stored, update: &Update) -> Result<Option<RawBson>, Conflict> {
-        let merged = (self.rule.merge)(self, stored, update)?;
-        Ok(merged.filter(|value| Some(value.as_raw_bson_ref()) != stored.value))
+    pub fn guard<'a>(&'a self, edits: &mut Edits<'a>) {
+        for path in self.paths() {
+            edits.put_at(&path.names, Edit::Guard);
+        }
     }
 
-    /// Whether the stored value has the shape that the rule itself gives it.
-    pub fn accepts(&self, stored: Stored) -> bool {
-        stored.value.is_none_or(|value| match &self.value_type {
-            _ if self.rule.collects() => value.as_array().is_some(),
-            Some(value_type) if self.rule.compares_by_type() => value_type.includes(value),
-            _ => true,
-        })
+    pub fn remove<'a>(&'a self, edits: &mut Edits<'a>) {
+        for path in self.paths() {
+            edits.put_at(&path.names, Edit::Remove);
+        }
     }
 
-    /// The `[]` that `abbs` gets on insert is no value either.
-    fn takes_empty_for_gap(&self) -> bool {
-        self.ignores_empty || self.is_built_in()
+    /// A stored value in the field's type.
+    pub fn typed(&self, stored: RawBsonRef) -> Result<RawBson, Conflict> {
+        let Some(value_type) = &self.value_type else {
+            return Ok(stored.into());
+        };
+        let wanted = match value_type {
+            ValueType::Date(_) => "a date",
+            ValueType::Number(_) => "a number",
+        };
+        let typed = value_type.convert(stored);
+        typed.ok_or_else(|| Conflict::new(&self.path, stored, wanted))
+    }
+
+    /// The entries of a stored value. A scalar counts as a list of one.
+    pub fn entries<'a>(
+        &self,
+        value: RawBsonRef<'a>,
+    ) -> impl Iterator<Item = RawBsonRef<'a>> + use<'a> {
+        let is_one = value.as_array().is_none() && !self.is_gap(Some(value));
+        entries(value).chain(is_one.then_some(value))
+    }
+
+    /// Whether it is neither a gap nor `[]`.
+    pub fn has_entries(&self, value: Option<RawBsonRef>) -> bool {
+        value.is_some_and(|value| self.entries(value).next().is_some())
     }
 
     /// Whether a document that holds this has no value for the field.
@@ -120,18 +189,12 @@ impl Field {
         match stored {
             None | Some(RawBsonRef::Null | RawBsonRef::Undefined | RawBsonRef::String("")) => true,
             Some(RawBsonRef::Double(number)) => number.is_nan(),
-            Some(RawBsonRef::Array(list)) => list.is_empty() && self.takes_empty_for_gap(),
+            // The `[]` that `abbs` gets on insert is no value either.
+            Some(RawBsonRef::Array(list)) => {
+                list.is_empty() && (self.ignores_empty || self.is_built_in())
+            }
             Some(_) => false,
         }
-    }
-
-    /// `is_gap` as an aggregation expression.
-    pub fn is_gap_expression(&self) -> RawBson {
-        let gaps = match self.takes_empty_for_gap() {
-            true => rawbson!(["", f64::NAN, []]),
-            false => rawbson!(["", f64::NAN]),
-        };
-        rawbson!({"$in": [{"$ifNull": [self.path.reference(), ""]}, literal(gaps)]})
     }
 }
 
@@ -150,11 +213,10 @@ impl fmt::Display for Field {
         if self.skips_invalid {
             out.write_str(" skipping invalid values")?;
         }
-        out.write_str(if self.ignores_empty {
-            " ignoring []"
-        } else {
-            ""
-        })
+        if self.ignores_empty {
+            out.write_str(" ignoring []")?;
+        }
+        Ok(())
     }
 }
 
@@ -184,46 +246,30 @@ impl FieldPath {
         self.dotted.as_str()
     }
 
-    /// The path as an aggregation expression.
-    pub fn reference(&self) -> String {
-        format!("${self}")
-    }
-
-    /// The subdocuments that it lies in, outermost first.
-    pub fn parents(&self) -> impl Iterator<Item = &str> {
-        let dotted = self.as_str();
-        dotted.match_indices('.').map(|(at, _)| &dotted[..at])
-    }
-
     /// A parent that is null counts as missing, and any other that is no object is a conflict.
-    pub fn get<'a>(&self, document: &'a RawDocument) -> Result<Option<RawBsonRef<'a>>, Conflict> {
-        self.names.iter().try_fold(Some(document.into()), child)
-    }
-
-    pub fn get_indexed<'a>(
-        &self,
-        document: &Indexed<'a>,
-    ) -> Result<Option<RawBsonRef<'a>>, Conflict> {
-        let (first, rest) = self.names.split_first().ok_or(Conflict)?;
-        let value = document.get(first.as_str()).map_err(|_| Conflict)?;
-        rest.iter().try_fold(value, child)
-    }
-}
-
-fn child<'a>(
-    parent: Option<RawBsonRef<'a>>,
-    name: &CString,
-) -> Result<Option<RawBsonRef<'a>>, Conflict> {
-    match parent {
-        Some(RawBsonRef::Document(fields)) => fields.get(name.as_str()).map_err(|_| Conflict),
-        None | Some(RawBsonRef::Null) => Ok(None),
-        Some(_) => Err(Conflict),
-    }
-}
-
-impl AsRef<CStr> for FieldPath {
-    fn as_ref(&self) -> &CStr {
-        &self.dotted
+    pub fn get<'a>(&self, document: &View<'a>) -> Result<Option<RawBsonRef<'a>>, Conflict> {
+        let mut parent = document;
+        for (depth, name) in self.names.iter().enumerate() {
+            let is_last = depth + 1 == self.names.len();
+            let path = || self.names[..=depth].iter().join(".");
+            match parent.entry(name.as_str()) {
+                None => break,
+                Some(Entry::Unreadable) => {
+                    return Err(Conflict {
+                        path: path(),
+                        found: "unreadable".into(),
+                        wanted: "UTF-8",
+                    });
+                }
+                Some(entry) if is_last => return Ok(entry.value()),
+                Some(Entry::Object(object)) => parent = object,
+                Some(Entry::Value(RawBsonRef::Null)) => break,
+                Some(Entry::Value(other)) => {
+                    return Err(Conflict::new(path(), *other, "an object"));
+                }
+            }
+        }
+        Ok(None)
     }
 }
 

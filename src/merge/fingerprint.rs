@@ -68,6 +68,7 @@ impl Rules {
 
 fn describe(field: &Field) -> Value {
     let Field {
+        row: _,
         path,
         rule,
         stamp: _,
@@ -76,7 +77,6 @@ fn describe(field: &Field) -> Value {
         pattern,
         skips_invalid,
         prefer,
-        is_built_in: _,
     } = field;
     json!({
         "path": path.as_str(),
@@ -124,8 +124,7 @@ mod tests {
         let variants = [
             json!({}),
             json!({"key": ["name", "region"]}),
-            json!({"abbs": "union"}),
-            json!({"keep": ["city"]}),
+            json!({"merge": {"abbs": "union"}}),
             json!({"sources": ["a", "b"]}),
             json!({"sources": ["b", "a"]}),
             json!({"timestamps": true}),
@@ -176,12 +175,12 @@ mod tests {
     #[test]
     fn order_and_spelling_do_not_change_it() {
         let one = json!({
-            "abbs": "union", "keep": ["x", "y"], "absent": ["-", "N/A"], "fallback_encoding": "gbk",
-            "merge": {"city": "newest", "hq.zip": "first"},
+            "absent": ["-", "N/A"], "fallback_encoding": "gbk",
+            "merge": {"abbs": "union", "city": "newest", "hq.zip": "first"},
         });
         let other = json!({
             "merge": {"hq": {"zip": {"rule": "first"}}, "abbs": "union", "city": "newest"},
-            "keep": "y, x", "absent": ["N/A", " - "], "fallback_encoding": "GB2312",
+            "absent": ["N/A", " - "], "fallback_encoding": "GB2312",
             "on_invalid": "reject", "fields": {"name": "title"}, "corrections_file": "other.csv",
         });
         let mut rows = vec![

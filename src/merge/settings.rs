@@ -7,17 +7,15 @@ use anyhow::{Context, ensure};
 use encoding_rs::Encoding;
 use indexmap::IndexMap;
 use itertools::Itertools;
+use mongodb::bson::RawDocumentBuf;
 use mongodb::bson::raw::{CStr, CString};
-use mongodb::bson::{DateTime, RawBson};
 use serde::Deserialize;
 
 use super::sources::{BY_SOURCE, CHANGED_AT, Sources};
-use super::table::{self, MergeEntry, RuleSetting, ValueSettings};
+use super::table::{self, MergeEntry, ValueSettings};
 use super::time::Calendar;
-use super::{
-    ABBS, CREATED_AT, Corrections, Field, FieldPath, NAME, SOURCE, STAMP, UPDATED_AT, Update,
-    ValueType, number,
-};
+use super::values::number;
+use super::{ABBS, CREATED_AT, Corrections, Field, NAME, SOURCE, UPDATED_AT, ValueType};
 use crate::setting_types::{self, FieldPaths};
 use crate::text;
 
@@ -27,11 +25,6 @@ pub struct RecordSettings {
     /// The fields of the unique key.
     #[serde(deserialize_with = "setting_types::list")]
     key: Vec<String>,
-    /// The rule of `abbs`: `replace` or `union`. `record.merge.abbs` can say the same.
-    abbs: Option<AbbsRule>,
-    /// Fields that are stored as they come, with no rule of their own.
-    #[serde(deserialize_with = "setting_types::list")]
-    keep: Vec<String>,
     /// A rule for each further field.
     merge: IndexMap<String, MergeEntry>,
     /// The sources whose values are remembered, the most trusted first.
@@ -69,8 +62,6 @@ impl Default for RecordSettings {
     fn default() -> Self {
         Self {
             key: vec![NAME.into()],
-            abbs: None,
-            keep: Vec::new(),
             merge: IndexMap::new(),
             sources: Vec::new(),
             fields: FieldPaths::default(),
@@ -85,13 +76,6 @@ impl Default for RecordSettings {
             on_invalid: None,
         }
     }
-}
-
-#[derive(Clone, Copy, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum AbbsRule {
-    Replace,
-    Union,
 }
 
 /// How records are cleaned and merged. All replicas must have the same.
@@ -120,21 +104,8 @@ impl RecordSettings {
             Encoding::for_label_no_replacement(label.as_bytes())
                 .with_context(|| format!("record.fallback_encoding: unknown charset {label:?}"))
         };
-        self.validate_plain_names()?;
-        let mut rows = table::flatten(self.merge)?;
-        if let Some(abbs) = self.abbs {
-            let rule = match abbs {
-                AbbsRule::Replace => "newest",
-                AbbsRule::Union => "union",
-            };
-            match rows.iter().find(|(name, _)| name == ABBS) {
-                Some((_, row)) => ensure!(
-                    row.rule == rule,
-                    "record.abbs and record.merge.abbs contradict each other; remove record.abbs"
-                ),
-                None => rows.push((ABBS.into(), RuleSetting::of(rule))),
-            }
-        }
+        self.validate_key()?;
+        let rows = table::flatten(self.merge)?;
         let skips_invalid = self.on_invalid.as_deref().map(table::skips_invalid);
         let values = ValueSettings {
             calendar: Calendar::new(self.timezone, self.date_formats)?.into(),
@@ -145,7 +116,7 @@ impl RecordSettings {
             .absent
             .iter()
             .map(|mark| text::clean(mark).into_owned());
-        let table = table::build(rows, &self.keep, &values)?;
+        let table = table::build(rows, &values)?;
         let rules = Rules {
             sources: Sources::new(&self.sources, &table)?.into(),
             table,
@@ -167,22 +138,20 @@ impl RecordSettings {
         Ok(rules)
     }
 
-    fn validate_plain_names(&self) -> anyhow::Result<()> {
+    fn validate_key(&self) -> anyhow::Result<()> {
         ensure!(
             self.key.iter().any(|field| field == NAME),
             "record.key must include \"name\""
         );
-        for (setting, fields) in [("record.key", &self.key), ("record.keep", &self.keep)] {
-            for field in fields {
-                ensure!(
-                    !["_id", ABBS, SOURCE, STAMP].contains(&field.as_str()),
-                    "{setting} cannot hold {field:?}, which has its own rule"
-                );
-                ensure!(
-                    !field.starts_with('$') && !field.contains(['.', '\0']),
-                    "{setting}: the field {field:?} cannot start with $ or hold a dot"
-                );
-            }
+        for field in &self.key {
+            ensure!(
+                !["_id", ABBS, SOURCE, "abbs_observed_at"].contains(&field.as_str()),
+                "record.key cannot hold {field:?}, which has its own rule"
+            );
+            ensure!(
+                !field.starts_with('$') && !field.contains(['.', '\0']),
+                "record.key: the field {field:?} cannot start with $ or hold a dot"
+            );
         }
         Ok(())
     }
@@ -195,57 +164,42 @@ impl Rules {
     /// The path of every field that the worker writes, with a description for error messages.
     pub fn stored_fields(&self) -> Vec<(&str, String)> {
         let mut fields = vec![("_id", "the document's id".into())];
-        fields.extend(
-            self.key
-                .iter()
-                .map(|f| (f.as_str(), "a part of record.key".into())),
-        );
-        for field in &self.table {
-            fields.push((
-                field.path.as_str(),
-                format!("a field with the rule {}", field.rule.name()),
-            ));
-            let stamp = field.own_stamp();
-            fields.extend(stamp.map(|s| (s.as_str(), format!("the stamp of {}", field.path))));
+        for name in &self.key {
+            fields.push((name, "a part of record.key".into()));
         }
-        let times = [CREATED_AT, UPDATED_AT]
-            .into_iter()
-            .filter(|_| self.timestamps);
-        fields.extend(times.map(|name| (name.as_str(), "one of record.timestamps".into())));
-        let by_source = (BY_SOURCE.as_str(), "what record.sources remembers".into());
-        fields.extend(self.sources.is_on().then_some(by_source));
+        for field in &self.table {
+            let what = format!("a field with the rule {}", field.rule.name());
+            fields.push((field.path.as_str(), what));
+            if let Some(stamp) = &field.stamp {
+                fields.push((stamp.as_str(), format!("the stamp of {}", field.path)));
+            }
+        }
+        if self.timestamps {
+            for name in [CREATED_AT, UPDATED_AT] {
+                fields.push((name.as_str(), "one of record.timestamps".into()));
+            }
+        }
+        if self.sources.is_on() {
+            fields.push((BY_SOURCE.as_str(), "what record.sources remembers".into()));
+        }
         fields
-    }
-
-    /// The paths of the values and stamps that a source's subdocument can hold.
-    pub fn remembered_paths(&self) -> impl Iterator<Item = &FieldPath> {
-        let fields = self.table.iter().filter(|field| field.is_remembered());
-        (fields.flat_map(|field| [Some(&field.path), field.own_stamp()])).flatten()
-    }
-
-    /// The paths of the table's fields and of their stamps.
-    pub fn stored_paths(&self) -> impl Iterator<Item = &str> {
-        let paths = (self.table.iter()).flat_map(|field| [Some(&field.path), field.own_stamp()]);
-        paths.flatten().map(|path| path.as_str())
     }
 
     /// What must be read of a document to merge into it.
     pub fn top_level_names(&self) -> impl Iterator<Item = &CStr> {
-        let paths = (self.table.iter()).flat_map(|field| [Some(&field.path), field.stamp.as_ref()]);
-        let names = paths.flatten().filter_map(|path| path.names.first());
+        let paths = self.table.iter().flat_map(Field::paths);
+        let names = paths.filter_map(|path| path.names.first());
         let names = self.key_names.iter().chain(names).map(AsRef::as_ref);
-        (names.chain(self.sources.is_on().then_some(BY_SOURCE))).unique()
+        names
+            .chain(self.sources.is_on().then_some(BY_SOURCE))
+            .unique()
     }
 
-    /// What a record that was observed at this time says about one field.
-    pub fn update(&self, row: usize, value: RawBson, observed_at: Option<DateTime>) -> Update {
-        let field = &self.table[row];
-        Update {
-            row,
-            value,
-            stamp: field.stamp.as_ref().and(observed_at),
-            stamp_to_store: field.own_stamp().and(observed_at),
-        }
+    pub fn key_filter(&self, key: &[String]) -> RawDocumentBuf {
+        self.key_names
+            .iter()
+            .zip(key.iter().map(String::as_str))
+            .collect()
     }
 
     pub fn reads_observed_at(&self) -> bool {

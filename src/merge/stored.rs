@@ -1,11 +1,9 @@
 //! Reads a stored field as a record would bring it: in its rule's type, and corrected.
 
-use itertools::Itertools;
-use mongodb::bson::{DateTime, RawArrayBuf, RawBson, RawBsonRef, RawDocument};
+use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef};
 
-use super::document::entries;
-use super::rule::distinct;
-use super::{Field, Rules, Update};
+use super::document::{View, entries};
+use super::{Field, Rules};
 use crate::text;
 
 pub enum Reading {
@@ -33,15 +31,21 @@ impl Reading {
     }
 }
 
-pub fn read(document: &RawDocument, row: usize, rules: &Rules) -> Reading {
-    let field = &rules.table[row];
-    let reading = uncorrected(document, field);
+pub fn read(document: &View, field: &Field, rules: &Rules) -> Reading {
+    match field.path.get(document) {
+        Ok(stored) => read_value(stored, field, rules),
+        Err(_) => Reading::Unconvertible,
+    }
+}
+
+pub fn read_value(stored: Option<RawBsonRef>, field: &Field, rules: &Rules) -> Reading {
+    let reading = uncorrected(stored, field);
     let value = match &reading {
         Reading::Value { value, .. } => Some(value.as_raw_bson_ref()),
-        Reading::Unconvertible => field.value(document),
+        Reading::Unconvertible => stored,
         Reading::Gap | Reading::Removed => None,
     };
-    let value = match value.and_then(|value| rules.corrections.value(row, value)) {
+    let value = match value.and_then(|value| rules.corrections.value(field.row, value)) {
         None => return reading,
         Some(None) if !field.is_list() => return Reading::Removed,
         Some(value) => value.unwrap_or_else(|| RawArrayBuf::new().into()),
@@ -52,11 +56,9 @@ pub fn read(document: &RawDocument, row: usize, rules: &Rules) -> Reading {
     }
 }
 
-pub fn uncorrected(document: &RawDocument, field: &Field) -> Reading {
-    let stored = match field.path.get(document) {
-        Ok(Some(stored)) => stored,
-        Ok(None) => return Reading::Gap,
-        Err(_) => return Reading::Unconvertible,
+pub fn uncorrected(stored: Option<RawBsonRef>, field: &Field) -> Reading {
+    let Some(stored) = stored else {
+        return Reading::Gap;
     };
     let is_blank = (stored.as_str()).is_some_and(|text| text::clean(text).is_empty());
     // An empty list is a value, unless the rule says otherwise: a crawler may have emptied it.
@@ -71,14 +73,10 @@ pub fn uncorrected(document: &RawDocument, field: &Field) -> Reading {
 }
 
 fn convert(field: &Field, stored: RawBsonRef) -> Option<RawBson> {
-    let typed = |value: RawBsonRef| match &field.value_type {
-        Some(value_type) => value_type.convert(value),
-        None => Some(value.into()),
-    };
     if !field.is_list() {
-        return typed(stored);
+        return field.typed(stored).ok();
     }
-    let entry = |entry: RawBsonRef| typed(entry).unwrap_or_else(|| entry.into());
+    let entry = |entry: RawBsonRef| field.typed(entry).unwrap_or_else(|_| entry.into());
     let list: RawArrayBuf = match stored {
         RawBsonRef::Array(_) => entries(stored).map(entry).collect(),
         scalar if !field.is_built_in() => [entry(scalar)].into_iter().collect(),
@@ -88,49 +86,4 @@ fn convert(field: &Field, stored: RawBsonRef) -> Option<RawBson> {
         other => [other].into_iter().collect(),
     };
     Some(list.into())
-}
-
-/// The field's own stamp.
-pub fn stamp(document: &RawDocument, field: &Field) -> Option<DateTime> {
-    field.own_stamp()?.get(document).ok()??.as_datetime()
-}
-
-/// Merges each document's value as if it came in a record, except that a value that would overwrite
-/// for lack of a stamp only fills a gap. So where arrival would decide, the first document wins.
-pub fn combine(documents: &[&RawDocument], row: usize, rules: &Rules) -> Option<Update> {
-    let field = &rules.table[row];
-    let updates = documents.iter().filter_map(|document| {
-        let reading = read(document, row, rules);
-        let is_emptied = reading.is_lost();
-        let Reading::Value { value, .. } = reading else {
-            return None;
-        };
-        Some((rules.update(row, value, stamp(document, field)), is_emptied))
-    });
-    // A list that the corrections empty counts as absent, as it does in a record.
-    let updates = updates.min_set_by_key(|(_, is_emptied)| *is_emptied);
-    if field.rule.collects() && updates.len() > 1 {
-        let lists = updates.iter().map(|(list, _)| list.value.as_raw_bson_ref());
-        return Some(rules.update(row, distinct(lists.flat_map(entries)).into(), None));
-    }
-    let updates = updates.into_iter().map(|(update, _)| update);
-    updates.reduce(|best, next| match field.merge(best.as_stored(), &next) {
-        Ok(Some(value)) if !field.rule.overwrites(&next) => Update { value, ..next },
-        _ => Update {
-            stamp_to_store: best.stamp_to_store.max(next.stamp_to_store),
-            ..best
-        },
-    })
-}
-
-/// The first of the documents' values that its rule cannot use.
-pub fn unconvertible<'a>(
-    documents: &[&'a RawDocument],
-    row: usize,
-    rules: &Rules,
-) -> Option<RawBsonRef<'a>> {
-    let is_odd =
-        |document: &&&RawDocument| matches!(read(document, row, rules), Reading::Unconvertible);
-    let mut odd = documents.iter().filter(is_odd);
-    odd.find_map(|document| rules.table[row].value(document))
 }

@@ -1,16 +1,15 @@
 //! Builds the table of rules from `record.merge` and the settings beside it.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, bail, ensure};
 use indexmap::IndexMap;
-use itertools::Itertools;
 use regex::Regex;
 use serde::Deserialize;
 
-use super::rule::{self, KEEP};
 use super::time::Calendar;
-use super::{ABBS, Field, FieldPath, SOURCE, STAMP, ValueType};
+use super::{ABBS, Field, FieldPath, OBSERVED_AT, Rule, SOURCE, ValueType};
 use crate::text;
 
 /// MongoDB limits how deeply a command nests, and a value may add 32 levels to these.
@@ -30,7 +29,7 @@ pub enum MergeEntry {
 
 #[derive(Default)]
 pub struct RuleSetting {
-    pub rule: String,
+    rule: String,
     value_type: Option<String>,
     empty: Option<String>,
     pattern: Option<String>,
@@ -53,7 +52,7 @@ pub fn skips_invalid(on_invalid: &str) -> anyhow::Result<bool> {
 }
 
 impl RuleSetting {
-    pub fn of(rule: &str) -> Self {
+    fn of(rule: &str) -> Self {
         Self {
             rule: rule.into(),
             ..Self::default()
@@ -101,49 +100,44 @@ pub fn flatten(
     Ok(rows)
 }
 
-/// `abbs` and `source` come first, and the fields of `record.keep` last.
+/// `abbs` and `source` come first.
 pub fn build(
     mut rows: Vec<(String, RuleSetting)>,
-    keep: &[String],
     values: &ValueSettings,
 ) -> anyhow::Result<Vec<Field>> {
     for (name, rule) in [(SOURCE, "union"), (ABBS, "newest")] {
-        let place = rows.iter().position(|(theirs, _)| theirs == name);
-        let row = place.map_or((name.into(), RuleSetting::of(rule)), |place| {
-            rows.remove(place)
-        });
+        let row = match rows.iter().position(|(other, _)| other == name) {
+            Some(index) => rows.remove(index),
+            None => (name.into(), RuleSetting::of(rule)),
+        };
         rows.insert(0, row);
     }
-    let checked = |(name, row): (String, RuleSetting)| {
-        field(&name, &row, values).with_context(|| format!("record.merge.{name}"))
-    };
-    let mut table: Vec<_> = rows.into_iter().map(checked).try_collect()?;
-    for name in keep {
-        table.push(Field {
-            path: FieldPath::new(name)?,
-            rule: KEEP,
-            stamp: table[0].stamp.clone(),
-            value_type: None,
-            ignores_empty: false,
-            pattern: None,
-            skips_invalid: values.skips_invalid,
-            prefer: Vec::new(),
-            is_built_in: false,
-        });
+    let mut table = Vec::new();
+    for (name, row) in rows {
+        let field = field(table.len(), &name, &row, values);
+        table.push(field.with_context(|| format!("record.merge.{name}"))?);
     }
     Ok(table)
 }
 
-fn field(name: &str, row: &RuleSetting, values: &ValueSettings) -> anyhow::Result<Field> {
-    let names = || rule::ALL.iter().map(|rule| rule.name()).join(", ");
-    let rule = *(rule::ALL.iter().find(|rule| rule.name() == row.rule))
-        .with_context(|| format!("the rule must be one of {}, not {:?}", names(), row.rule))?;
-    let stamp = format!("{name}{}", &STAMP[ABBS.len()..]);
+fn field(
+    index: usize,
+    name: &str,
+    row: &RuleSetting,
+    values: &ValueSettings,
+) -> anyhow::Result<Field> {
+    let Some(rule) = Rule::ALL.into_iter().find(|rule| rule.name() == row.rule) else {
+        let names = Rule::ALL.map(Rule::name).join(", ");
+        bail!("the rule must be one of {names}, not {:?}", row.rule);
+    };
+    let path = FieldPath::new(name)?;
+    let stamp = FieldPath::new(&format!("{name}_{OBSERVED_AT}"))?;
     let prefer = row.prefer.iter().map(|name| text::clean(name).into_owned());
     let field = Field {
-        path: FieldPath::new(name)?,
+        row: index,
+        path,
         rule,
-        stamp: (rule.has_own_stamp().then(|| FieldPath::new(&stamp))).transpose()?,
+        stamp: rule.has_stamp().then_some(stamp),
         value_type: match row.value_type.as_deref() {
             None => None,
             Some("date") => Some(ValueType::Date(values.calendar.clone())),
@@ -159,18 +153,17 @@ fn field(name: &str, row: &RuleSetting, values: &ValueSettings) -> anyhow::Resul
         skips_invalid: (row.on_invalid.as_deref())
             .map_or(Ok(values.skips_invalid), skips_invalid)?,
         prefer: prefer.filter(|source| !source.is_empty()).collect(),
-        is_built_in: [ABBS, SOURCE].contains(&name),
     };
     ensure!(
-        name != SOURCE || rule.collects() && !field.is_derived(),
+        name != SOURCE || rule == Rule::Union && !field.is_derived(),
         "the rule of source cannot change"
     );
     ensure!(
-        !field.is_built_in() || field.value_type.is_none() && !rule.compares_by_type(),
+        !field.is_built_in() || field.value_type.is_none() && !rule.needs_type(),
         "it is a list of text, so it takes neither a type nor min or max"
     );
     ensure!(
-        field.value_type.is_some() || !rule.compares_by_type(),
+        field.value_type.is_some() || !rule.needs_type(),
         "{0} needs a type, as in {{ rule = \"{0}\", type = \"date\" }}",
         row.rule
     );
@@ -192,20 +185,22 @@ fn pattern(text: &str) -> anyhow::Result<Regex> {
 
 /// No stored field may be another, or lie inside another. Each comes with what it is.
 pub fn ensure_disjoint(fields: &[(&str, String)]) -> anyhow::Result<()> {
-    for [(a, of_a), (b, of_b)] in fields.iter().array_combinations() {
-        let is_in = |inner: &str, outer| {
-            inner
-                .strip_prefix(outer)
-                .is_some_and(|r| r.starts_with('.'))
-        };
-        ensure!(
-            a != b,
-            "the field {a:?} is used twice: as {of_a}, and as {of_b}"
-        );
-        ensure!(
-            !is_in(a, b) && !is_in(b, a),
-            "{a:?} ({of_a}) and {b:?} ({of_b}) contradict each other, since one lies inside the other"
-        );
+    let mut seen = HashMap::new();
+    for (path, what) in fields {
+        if let Some(first) = seen.insert(*path, what) {
+            bail!("the field {path:?} is used twice: as {first}, and as {what}");
+        }
+    }
+    for (path, what) in fields {
+        for (end, _) in path.match_indices('.') {
+            let parent = &path[..end];
+            if let Some(outer) = seen.get(parent) {
+                bail!(
+                    "{parent:?} ({outer}) and {path:?} ({what}) contradict each other, since one \
+                     lies inside the other"
+                );
+            }
+        }
     }
     Ok(())
 }

@@ -1,172 +1,273 @@
-use std::collections::BTreeSet;
+//! Properties of the merge under random rules, sources and records.
 
 use fastrand::Rng;
-use mongodb::bson::{RawArrayBuf, RawDocumentBuf};
+use itertools::Itertools;
+use mongodb::bson::{
+    Bson, DateTime, Document, RawArrayBuf, RawBson, RawDocumentBuf, rawbson, rawdoc,
+};
 use serde_json::{Value, json};
 
+use super::document::View;
 use super::order::Ordered;
-use super::rule::Stored;
 use super::*;
+
+const LISTED: [&str; 3] = ["a.example", "b", "c"];
+const FIELDS: [&str; 4] = ["abbs", "x", "y.z", "y.w"];
 
 pub fn rules(settings: Value) -> Rules {
     let settings: RecordSettings = serde_json::from_value(settings).unwrap();
     settings.validate().unwrap()
 }
 
-/// A document in memory: the value and the stamp of each row of the table.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Company(pub Vec<(Option<RawBson>, Option<DateTime>)>);
+/// The document after one write of these records.
+pub fn written(
+    stored: Option<&RawDocumentBuf>,
+    records: &[&Record],
+    rules: &Rules,
+) -> RawDocumentBuf {
+    let Some(stored) = stored else {
+        return new_document(records, rules, DateTime::now()).unwrap();
+    };
+    let view = View::new(stored);
+    merge(&view, records, rules, DateTime::now())
+        .unwrap()
+        .apply(&view)
+}
 
-impl Company {
-    pub fn new(rules: &Rules) -> Self {
-        Self(vec![(None, None); rules.table.len()])
+/// The document after a write for each record.
+pub fn after<'a>(records: impl IntoIterator<Item = &'a Record>, rules: &Rules) -> RawDocumentBuf {
+    let mut stored = rawdoc! {"abbs": [], "source": []};
+    if rules.sources.is_on() {
+        stored.append(sources::BY_SOURCE, RawDocumentBuf::new());
     }
+    for record in records {
+        stored = written(Some(&stored), &[record], rules);
+    }
+    stored
+}
 
-    pub fn after<'a>(
-        mut self,
-        records: impl IntoIterator<Item = &'a Record>,
-        rules: &Rules,
-    ) -> Self {
-        for record in records {
-            let before = self.clone();
-            for update in &record.updates {
-                let field = &rules.table[update.row];
-                let owns_it = |owner: &Field| owner.own_stamp() == field.stamp.as_ref();
-                let owner = rules.table.iter().position(owns_it);
-                let stored = Stored {
-                    value: before.0[update.row]
-                        .0
-                        .as_ref()
-                        .map(RawBson::as_raw_bson_ref),
-                    stamp: owner.and_then(|row| before.0[row].1),
-                };
-                let (value, stamp) = &mut self.0[update.row];
-                *value = field.merge(stored, update).unwrap().or(value.take());
-                *stamp = update.stamp_to_store.max(*stamp);
+/// Without the key and the worker's clock. With `sorts`, also without the order of any list.
+pub fn comparable(stored: &RawDocumentBuf, sorts: bool) -> Document {
+    fn clean(fields: &mut Document, sorts: bool) {
+        for name in ["_id", "name", "changed_at"] {
+            fields.remove(name);
+        }
+        for (_, value) in fields.iter_mut() {
+            match value {
+                Bson::Document(inner) => clean(inner, sorts),
+                Bson::Array(list) if sorts => list.sort_by_key(Bson::to_string),
+                _ => {}
             }
         }
-        self
     }
+    let mut fields = Document::try_from(stored).unwrap();
+    clean(&mut fields, sorts);
+    fields
 }
 
-fn random_rules(random: &mut Rng) -> Rules {
-    let mut merge = json!({"abbs": random.choice(["newest", "union", "first"])});
-    for name in ["a", "b.c", "b.d"].iter().take(random.usize(..4)) {
-        // Those that need `record.sources` are tested with it.
-        let alone = rule::ALL.iter().filter(|rule| !rule.joins_sources);
-        let rule = random.choice(Vec::from_iter(alone)).unwrap();
-        merge[name] = match rule.compares_by_type() {
-            true => json!({"rule": rule.name(), "type": "number"}),
-            false => json!({"rule": rule.name()}),
+/// Settings under which any rule can come up but those that are `left_out`.
+fn random_settings(random: &mut Rng, may_prefer: bool, left_out: &[Rule]) -> Value {
+    let mut merge = json!({});
+    for name in FIELDS {
+        let is_fit =
+            |rule: &Rule| !(left_out.contains(rule) || name == "abbs" && rule.needs_type());
+        let rule = random
+            .choice(Rule::ALL.into_iter().filter(is_fit).collect_vec())
+            .unwrap();
+        merge[name] = json!({"rule": rule.name()});
+        if rule.needs_type() {
+            merge[name]["type"] = "number".into();
+        }
+        let mut prefer = LISTED;
+        random.shuffle(&mut prefer);
+        if may_prefer && random.bool() {
+            merge[name]["prefer"] = json!(prefer[..random.usize(1..3)]);
+        }
+    }
+    json!({"merge": merge, "sources": LISTED})
+}
+
+/// Few values, so that ties, repeats and empty lists are common.
+fn random_record(random: &mut Rng, rules: &Rules, stamped_share: f64) -> Record {
+    let mut record = Record::default();
+    if random.f64() < stamped_share {
+        record.observed_at = Some(DateTime::from_millis(random.i64(0..4)));
+    }
+    for field in rules.table.iter().filter(|field| field.is_remembered()) {
+        let mut words = ["p", "q", "万"];
+        random.shuffle(&mut words);
+        let list: RawArrayBuf = words[random.usize(1..=3)..].iter().copied().collect();
+        let value = if field.is_list() || field.value_type.is_none() && random.bool() {
+            list.into()
+        } else {
+            random.i32(0..3).into()
         };
+        if random.bool() {
+            record.set(field.row, value);
+        }
     }
-    rules(json!({"merge": merge, "keep": random.choice(["", "city, size"])}))
+    let source = random.choice(["a.example", "b", "c", "unlisted"]).unwrap();
+    record.add_sources(&[source.into()]);
+    record.find_sources(rules);
+    record
 }
 
-/// Few values, so that ties, stale records and repeats are common.
 fn random_records(random: &mut Rng, rules: &Rules, stamped_share: f64) -> Vec<Record> {
-    let mut record = |_| {
-        let is_stamped = random.f64() < stamped_share;
-        let observed_at = is_stamped.then(|| DateTime::from_millis(random.i64(0..4)));
-        let mut updates = Vec::new();
-        for (row, field) in rules.table.iter().enumerate() {
-            let mut words = ["a", "b", "万"];
-            random.shuffle(&mut words);
-            let list: RawArrayBuf = words[random.usize(1..=3)..].iter().copied().collect();
-            let value = match field.is_list() {
-                true => list.into(),
-                false => random.i32(0..3).into(),
-            };
-            updates.extend(random.bool().then(|| rules.update(row, value, observed_at)));
-        }
-        Record {
-            key: ["a".into()].into(),
-            observed_at,
-            updates,
-            ..Record::default()
-        }
-    };
-    (0..12).map(&mut record).collect()
+    (0..10)
+        .map(|_| random_record(random, rules, stamped_share))
+        .collect()
 }
 
-/// Calls `check` with random rules, a document, and records for it.
-fn for_many_cases(stamped_share: &[f64], check: impl Fn(&Rules, Company, &[&Record], &mut Rng)) {
-    for seed in 0..2000 {
-        let mut random = Rng::with_seed(seed);
-        let rules = random_rules(&mut random);
-        let share = *random.choice(stamped_share).unwrap();
-        let records = random_records(&mut random, &rules, share);
-        let (before, records) = records.split_at(random.usize(..4));
-        let stored = Company::new(&rules).after(before, &rules);
-        check(&rules, stored, &Vec::from_iter(records), &mut random);
+fn for_many_seeds(check: impl Fn(&mut Rng, u64)) {
+    for seed in 0..300 {
+        check(&mut Rng::with_seed(seed), seed);
     }
 }
 
 #[test]
-fn folding_equals_applying_in_order_and_twice_equals_once() {
-    for_many_cases(&[0.0, 0.5, 1.0], |rules, stored, records, random| {
-        let (folded, count) = fold(records, rules, random.bool());
-        let expected = stored
-            .clone()
-            .after(records[..count].iter().copied(), rules);
-        assert!(count >= 1);
-        assert_eq!(stored.clone().after([&folded], rules), expected);
-        assert_eq!(stored.after([&folded, &folded], rules), expected);
+fn a_run_in_one_write_equals_a_write_for_each_record_and_twice_equals_once() {
+    for_many_seeds(|random, seed| {
+        let rules = &rules(random_settings(random, true, &[]));
+        let records = random_records(random, rules, (seed % 2) as f64);
+        let (earlier, run) = records.split_at(random.usize(..4));
+        let stored = (!earlier.is_empty()).then(|| after(earlier, rules));
+        let once = written(stored.as_ref(), &run.iter().collect_vec(), rules);
+        let twice = written(Some(&once), &run.iter().collect_vec(), rules);
+        let expected = comparable(&after(&records, rules), false);
+        assert_eq!(comparable(&once, false), expected, "seed {seed}");
+        assert_eq!(twice, once, "seed {seed}");
     });
 }
 
 #[test]
-fn a_repeatable_run_can_be_applied_again_from_its_start() {
-    for_many_cases(&[0.5, 1.0], |rules, stored, records, random| {
-        let run = &records[..repeatable_prefix(records, rules)];
-        let first_try = &run[..random.usize(1..=run.len())];
-        let twice = first_try.iter().chain(run).copied();
-        let once = stored.clone().after(run.iter().copied(), rules);
-        assert_eq!(stored.after(twice, rules), once);
+fn listing_the_sources_changes_no_other_field() {
+    for_many_seeds(|random, seed| {
+        let mut settings = random_settings(random, false, &[Rule::Current]);
+        let with = rules(settings.clone());
+        settings["sources"] = json!([]);
+        let records = random_records(random, &with, 0.5);
+        let mut stored = comparable(&after(&records, &with), false);
+        stored.remove("by_source");
+        let without = comparable(&after(&records, &rules(settings)), false);
+        assert_eq!(stored, without, "seed {seed}");
+    });
+}
+
+#[test]
+fn a_repeat_is_not_written() {
+    for_many_seeds(|random, seed| {
+        let rules = &rules(random_settings(random, true, &[]));
+        let mut stored = after([], rules);
+        for record in random_records(random, rules, 0.7) {
+            stored = written(Some(&stored), &[&record], rules);
+            let again = merge(&View::new(&stored), &[&record], rules, DateTime::now());
+            assert!(!again.unwrap().has_changes(), "seed {seed}");
+        }
     });
 }
 
 #[test]
 fn stamped_records_give_one_result_in_any_order_and_number() {
-    for_many_cases(&[1.0], |rules, stored, records, random| {
-        let mut shuffled = [records, records].concat();
+    for_many_seeds(|random, seed| {
+        let rules = &rules(random_settings(random, true, &[Rule::First]));
+        let records = random_records(random, rules, 1.0);
+        let mut shuffled = records.iter().chain(&records).collect_vec();
         random.shuffle(&mut shuffled);
-        let [first, second] = [records, &shuffled].map(|order| {
-            let mut company = stored.clone().after(order.iter().copied(), rules);
-            for (field, (value, _)) in rules.table.iter().zip(&mut company.0) {
-                match (field.rule.name(), &value) {
-                    ("keep" | "first", _) => *value = None,
-                    ("union", Some(RawBson::Array(list))) => {
-                        let set: BTreeSet<_> = list.into_iter().flatten().map(Ordered).collect();
-                        *value = Some(RawArrayBuf::from_iter(set.iter().map(|e| e.0)).into());
-                    }
-                    _ => {}
-                }
+        let expected = comparable(&after(&records, rules), true);
+        assert_eq!(
+            comparable(&after(shuffled, rules), true),
+            expected,
+            "seed {seed}"
+        );
+    });
+}
+
+fn retraction<'a>(source: &str, rows: &[usize], rules: &'a Rules) -> Retraction<'a> {
+    Retraction {
+        rules,
+        source: rules.sources.named(source).unwrap(),
+        rows: rows.into(),
+        since: None,
+    }
+}
+
+#[test]
+fn a_retraction_equals_never_having_sent_those_records() {
+    for_many_seeds(|random, seed| {
+        let rules = &rules(random_settings(random, true, &[Rule::First]));
+        let mut records = random_records(random, rules, 1.0);
+        let stored = after(&records, rules);
+        let row = random
+            .choice([None, None, Some(0), Some(2), Some(3)])
+            .unwrap();
+        let retraction = retraction(random.choice(LISTED).unwrap(), row.as_slice(), rules);
+        let retracted = retraction.apply(&View::new(&stored)).unwrap_or(stored);
+        assert_eq!(
+            retraction.apply(&View::new(&retracted)),
+            None,
+            "seed {seed}"
+        );
+
+        records.retain(|record| !record.sources.contains(retraction.source) || row.is_some());
+        for record in &mut records {
+            if record.sources.contains(retraction.source) {
+                record.updates.retain(|update| Some(update.row) != row);
             }
-            company
-        });
-        assert_eq!(first, second);
+        }
+        let never = after(&records, rules);
+        assert_eq!(
+            comparable(&retracted, true),
+            comparable(&never, true),
+            "seed {seed}"
+        );
+        for field in rules
+            .table
+            .iter()
+            .filter(|field| field.rule == Rule::Current)
+        {
+            assert!(
+                !field.differs(&View::new(&retracted), &View::new(&never)),
+                "seed {seed}"
+            );
+        }
     });
 }
 
 #[test]
-fn a_hot_name_goes_in_one_write_unless_it_ends_unstamped_then_stamped() {
-    let rules = rules(json!({}));
-    let record = |(number, stamp): (i32, Option<i64>)| Record {
-        updates: vec![rules.update(0, rawbson!([number]), stamp.map(DateTime::from_millis))],
-        ..Record::default()
+fn where_arrival_would_decide_a_stamp_wins_and_then_trust() {
+    let merge = json!({"x": "newest", "y": "newest", "z": "first", "edited": "newest"});
+    let rules = &rules(json!({"merge": merge, "sources": LISTED}));
+    let time = DateTime::from_millis(1);
+    let stored = rawdoc! {
+        "x": "b", "y": "b", "z": "b", "edited": "by hand", "source": ["b", "unlisted"],
+        "by_source": {
+            "other": {"x": "other", "x_observed_at": time, "y": "other", "z": "other"},
+            "b": {"x": "b", "y": "b", "z": "b", "edited": "b"},
+            "c": {"x": "c", "y": "c", "z": "c", "edited": "c"},
+        },
     };
-    for (stamps, folded, separate) in [
-        ([Some(2), Some(1), Some(3), Some(3)], 4, 4),
-        ([Some(2), Some(1), None, None], 4, 4),
-        ([None, Some(1), None, Some(2)], 3, 1),
-    ] {
-        let records = Vec::from_iter((0..).zip(stamps).map(record));
-        let records = Vec::from_iter(&records);
-        assert_eq!(fold(&records, &rules, false).1, folded);
-        assert_eq!(fold(&records, &rules, true).1, 1);
-        assert_eq!(repeatable_prefix(&records, &rules), separate);
-    }
+    let left = retraction("b", &[], rules).apply(&View::new(&stored));
+    let mut left = comparable(&left.unwrap(), false);
+    left.remove("by_source");
+    let expected = mongodb::bson::doc! {
+        "x": "other", "x_observed_at": time, "y": "c", "z": "c", "edited": "by hand", "source": ["unlisted"],
+    };
+    assert_eq!(left, expected);
+}
+
+#[test]
+fn a_value_that_came_back_converted_can_be_taken_back_too() {
+    let merge = json!({"x": {"rule": "min", "type": "number"}});
+    let rules = &rules(json!({"merge": merge, "sources": LISTED}));
+    let without = |name, stored: &RawDocumentBuf| {
+        retraction(name, &[2], rules)
+            .apply(&View::new(stored))
+            .unwrap()
+    };
+    let stored = rawdoc! {"x": 1, "by_source": {"other": {"x": "2"}, "b": {"x": 1}}};
+    let stored = without("b", &stored);
+    assert!(stored.get("x").unwrap().map(Ordered) == Some(Ordered(2.into())));
+    assert_eq!(without("other", &stored).get("x").unwrap(), None);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use super::{DUPLICATE_KEY, Error, Mongo, OBJECT_TOO_LARGE, WRITE_DEADLINE};
 use crate::text;
 
 /// A command is one BSON document, so it has a document's limit of 16 MiB.
-const MAX_STATEMENT_BYTES: usize = 16 * 1024 * 1024 - 4096;
+pub const MAX_STATEMENT_BYTES: usize = 16 * 1024 * 1024 - 4096;
 const COMMAND_BYTES: usize = 4 * 1024 * 1024;
 
 /// The server runs a command's statements in turn, and goes on past one that fails.
@@ -29,8 +29,8 @@ pub struct Written {
     /// Documents inserted, matched or deleted.
     pub n: usize,
     pub modified: usize,
-    /// The places of the upserts that inserted.
-    pub upserted: Vec<usize>,
+    /// The upserts that inserted.
+    pub upserted: usize,
     pub errors: Vec<ItemError>,
 }
 
@@ -71,7 +71,7 @@ impl Written {
         };
         self.n += count(reply, "n")?;
         self.modified += count(reply, "nModified")?;
-        (self.upserted).extend(items("upserted")?.iter().map(|(place, _)| place));
+        self.upserted += items("upserted")?.len();
         let labels = reply.get_array("errorLabels").into_iter().flatten();
         let mut labels = labels.flatten().filter_map(RawBsonRef::as_str);
         let is_passing = labels.any(|label| PASSING_LABELS.contains(&label));
@@ -82,15 +82,9 @@ impl Written {
                 ..error
             });
         }
+        // `mongos` lists them by shard.
+        self.errors.sort_by_key(|error| error.index);
         Ok(())
-    }
-
-    /// Given something for each statement, returns that of the applied ones and that of the others.
-    pub fn partition<T: Copy>(&self, of_statements: &[T]) -> (Vec<T>, Vec<T>) {
-        let mut applied: Vec<_> = of_statements.iter().copied().map(Some).collect();
-        let failed = (self.errors.iter()).filter_map(|error| applied.get_mut(error.index)?.take());
-        let failed = failed.collect();
-        (applied.into_iter().flatten().collect(), failed)
     }
 
     pub fn without_errors(mut self) -> Result<Self, Error> {

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use itertools::Itertools;
-use mongodb::bson::{Bson, Document, RawDocumentBuf, doc};
+use mongodb::bson::raw::cstr;
+use mongodb::bson::{Bson, Document, RawDocumentBuf, doc, rawdoc};
 
 use super::{Error, Mongo, Topology, WRITE_DEADLINE};
 
@@ -175,6 +176,14 @@ impl DefaultCollation {
         } else {
             Self::Simple
         }
+    }
+
+    /// `make_simple` for a raw statement.
+    pub fn make_raw_simple(self, mut statement: RawDocumentBuf) -> RawDocumentBuf {
+        if self == Self::Other {
+            statement.append(cstr!("collation"), rawdoc! {"locale": "simple"});
+        }
+        statement
     }
 
     /// Makes a command, a statement or an index compare text byte by byte.

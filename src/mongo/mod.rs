@@ -9,7 +9,7 @@ mod index;
 mod settings;
 mod url;
 
-pub use bulk::{ItemError, Verb, Written};
+pub use bulk::{ItemError, MAX_STATEMENT_BYTES, Verb, Written};
 pub use client::{Mongo, WRITE_DEADLINE};
 pub use durable::{Topology, has_cluster_time};
 pub use error::{DUPLICATE_KEY, Error, OBJECT_TOO_LARGE, UNAUTHORIZED};

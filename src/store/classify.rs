@@ -1,16 +1,33 @@
 //! The one place that says what an error from MongoDB means for a write.
 
-use super::{Class, Failure};
-use crate::merge::rule::CONFLICT_MARK;
-use crate::mongo::{DUPLICATE_KEY, Error, ItemError, OBJECT_TOO_LARGE};
+use crate::mongo::{DUPLICATE_KEY, Error, ItemError};
 
 const BAD_VALUE: i32 = 2;
 const TYPE_MISMATCH: i32 = 14;
 const MAX_TIME_EXPIRED: i32 = 50;
-const CONVERSION_FAILURE: i32 = 241;
 
-/// A document after an update, or a command or its reply, is over 16 MB.
-const TOO_LARGE: [i32; 3] = [OBJECT_TOO_LARGE, 17419, 17420];
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub class: Class,
+    /// Zero if the error is not the server's.
+    pub code: i32,
+    pub detail: String,
+    /// It came through `mongos`, so another record of the batch may have caused it.
+    pub may_be_shared: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Class {
+    /// A fault of the server or the way to it, which will pass.
+    Server,
+    /// MongoDB will never take this record, unless a race or a stale read is the cause.
+    Permanent,
+    /// Any other error for this record. The fault may be its own or the server's. That includes
+    /// "too large", since the worker sends no document that it knows to be.
+    Unknown,
+    /// The command failed as a whole, and may succeed in smaller parts.
+    Batch,
+}
 
 /// The server cannot take writes. Here and below, the names are those of its `error_codes.yml`.
 pub fn is_outage(code: i32) -> bool {
@@ -59,12 +76,11 @@ pub fn is_overload(code: i32) -> bool {
 fn class_of(code: i32) -> Class {
     match code {
         _ if is_outage(code) || is_overload(code) => Class::Server,
-        _ if TOO_LARGE.contains(&code) => Class::Permanent,
         BAD_VALUE | TYPE_MISMATCH
         // DollarPrefixedFieldName, InvalidDBRef
         | 52 | 55
-        // DocumentValidationFailure, CannotIndexParallelArrays, and a rule's own refusal
-        | 121 | 171 | CONVERSION_FAILURE
+        // DocumentValidationFailure, CannotIndexParallelArrays
+        | 121 | 171
         // A value that a geospatial index cannot take, before and from 9.0, or a hashed index
         | 16755 | 510 | 16766 => Class::Permanent,
         _ => Class::Unknown,
@@ -72,8 +88,13 @@ fn class_of(code: i32) -> Class {
 }
 
 impl Failure {
-    pub fn is_too_large(&self) -> bool {
-        TOO_LARGE.contains(&self.code)
+    pub fn new(class: Class, code: i32, detail: impl ToString) -> Self {
+        Self {
+            class,
+            code,
+            detail: detail.to_string(),
+            may_be_shared: false,
+        }
     }
 
     /// `mongos` reports a shard's error for a whole command as one for each statement. BadValue and
@@ -83,11 +104,6 @@ impl Failure {
         if self.class == Class::Permanent && [BAD_VALUE, TYPE_MISMATCH].contains(&self.code) {
             self.class = Class::Unknown;
         }
-    }
-
-    /// Whether a rule refused to merge into what the document holds.
-    pub(super) fn is_conflict(&self) -> bool {
-        self.class == Class::Permanent && self.code == CONVERSION_FAILURE
     }
 }
 
@@ -105,12 +121,7 @@ pub fn statement_failure(error: ItemError, key: &[String], is_alone: bool) -> Fa
         MAX_TIME_EXPIRED if !is_alone => Class::Batch,
         code => class_of(code),
     };
-    let code = error.code;
-    let message = match error.message.split(CONFLICT_MARK).nth(1) {
-        Some(reason) if code == CONVERSION_FAILURE => reason.into(),
-        _ => error.message,
-    };
-    Failure::new(class, code, Error::Server { code, message })
+    Failure::new(class, error.code, Error::from(error))
 }
 
 /// The failure of a whole command. Even a code that is permanent for a statement proves nothing
@@ -120,7 +131,6 @@ pub fn command_failure(error: &Error, is_alone: bool) -> Failure {
     let class = match error {
         Error::Server { .. } if class_of(code) == Class::Server => Class::Server,
         Error::Server { .. } | Error::Unreadable(_) if !is_alone => Class::Batch,
-        Error::Server { .. } if code == OBJECT_TOO_LARGE => Class::Permanent,
         Error::Server { .. } | Error::Unreadable(_) => Class::Unknown,
         _ => Class::Server,
     };
@@ -143,11 +153,7 @@ mod tests {
                 [Permanent, Permanent, Batch, Unknown],
             ),
             (DUPLICATE_KEY, "name", [Unknown, Unknown, Batch, Unknown]),
-            (
-                OBJECT_TOO_LARGE,
-                "",
-                [Permanent, Permanent, Batch, Permanent],
-            ),
+            (10334, "", [Unknown, Unknown, Batch, Unknown]),
             (987_654, "", [Unknown, Unknown, Batch, Unknown]),
             (MAX_TIME_EXPIRED, "", [Batch, Server, Server, Server]),
             (13, "", [Server; 4]),

@@ -2,8 +2,7 @@
 
 use std::time::Duration;
 
-use mongodb::bson::raw::cstr;
-use mongodb::bson::{Document, RawDocumentBuf, doc, rawdoc};
+use mongodb::bson::{Document, doc};
 
 use super::Store;
 use crate::mongo::{DUPLICATE_KEY, DefaultCollation, Error, Index, Topology, UNAUTHORIZED};
@@ -23,16 +22,6 @@ pub struct CollectionInfo {
     pub(super) collation: DefaultCollation,
     /// A validator or another unique index may refuse a value.
     pub may_refuse: bool,
-}
-
-impl CollectionInfo {
-    /// Makes a statement compare text byte by byte.
-    pub(super) fn with_simple_collation(&self, mut statement: RawDocumentBuf) -> RawDocumentBuf {
-        if self.collation == DefaultCollation::Other {
-            statement.append(cstr!("collation"), rawdoc! {"locale": "simple"});
-        }
-        statement
-    }
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -1,36 +1,33 @@
 //! The company collection.
 
+mod batch;
 mod check;
 mod classify;
 mod collection;
 mod diagnosis;
 mod facts;
-mod growth;
-mod outcome;
-mod pipeline;
+mod patch;
 mod plan;
 mod probe;
 mod read;
-mod statements;
 mod upsert;
 mod validator;
-mod values;
-mod write;
 
 use mongodb::bson::{Bson, Document, doc};
 use serde_json::{Value, json};
 
-pub use classify::{is_outage, is_overload};
+pub use batch::{Batch, Outcome, Report, Rest, Run, RunReport, Statements};
+pub use classify::{Class, Failure, is_outage, is_overload};
 pub use collection::{CollectionInfo, Obstacle};
-pub use outcome::{Batch, Change, Class, Failure, Outcome, Report};
+pub use read::{Read, SIZE};
 
 use crate::merge::{Key, Rules};
 use crate::mongo::{DefaultCollation, Error, Mongo, MongoConfig, WRITE_DEADLINE};
 
 /// Reads and writes the company collection.
 ///
-/// It keeps nothing between calls and waits out no fault. Every change is one atomic write that is
-/// right whatever other writers do meanwhile. It does not order the changes of separate calls.
+/// It keeps nothing between calls and waits out no fault. Every write is atomic, and applies only
+/// if it is still right. It does not order the writes of separate calls.
 pub struct Store {
     pub mongo: Mongo,
     pub rules: Rules,

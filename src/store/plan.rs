@@ -1,102 +1,343 @@
-//! Picks the cheapest statement that is safe for each change, from what a read has shown.
+//! Merges each run into the document that was read, and collects the statements. No I/O.
 
-use indexmap::IndexMap;
-use mongodb::bson::RawDocumentBuf;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 
-use super::read::Documents;
-use super::statements::{self, Remainder, Shape};
-use super::{Change, CollectionInfo, Store};
-use crate::mongo::Topology;
+use mongodb::bson::oid::ObjectId;
+use mongodb::bson::{DateTime, RawArrayBuf, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
 
-/// For fewer documents, a statement each costs the server no more.
-const MIN_MULTI_UPDATE: usize = 4;
+use super::read::SIZE;
+use super::{Batch, CollectionInfo, Outcome, Run, RunReport, Statements, patch};
+use crate::merge::document::{self, View};
+use crate::merge::sources::BY_SOURCE;
+use crate::merge::{Edit, ID, Record, Rules, merge, new_document};
+use crate::mongo::Verb;
+
+const MAX_DOCUMENT_BYTES: usize = 16 << 20;
+/// No further run is planned once the statements take this much.
+const MAX_PLAN_BYTES: usize = 4 << 20;
+/// Each statement costs both sides time in proportion to its whole document.
+const MAX_RUN_WORK_BYTES: usize = 64 << 20;
 /// A longer statement costs the server no less for each document.
-const MAX_MULTI_UPDATE: usize = 128;
+const MAX_SHARED: usize = 128;
 
-/// Statements for one command, and for each the place of its change or changes in the batch.
-#[derive(Default)]
-pub struct Command<P> {
-    pub places: Vec<P>,
-    pub statements: Vec<RawDocumentBuf>,
+pub struct Plan<'a> {
+    batch: &'a Batch,
+    rules: &'a Rules,
+    info: &'a CollectionInfo,
+    now: DateTime,
+    bytes: usize,
+    /// For each run, what is true if all of its statements apply.
+    reports: Vec<RunReport>,
+    inserts: Command,
+    /// The patches of first tries, which will share statements.
+    patches: Vec<(Target, ObjectId, RawDocumentBuf)>,
+    retries: Command,
+    /// An ordered command for each run that has several statements in turn.
+    in_turn: Vec<Command>,
 }
 
-impl<P> Command<P> {
-    fn push(&mut self, place: P, statement: RawDocumentBuf) {
-        self.places.push(place);
+pub struct Command {
+    pub verb: Verb,
+    pub statements: Vec<RawDocumentBuf>,
+    /// One for each document that must change.
+    pub targets: Vec<Target>,
+    /// Each target has the statement at its index, and an error there is about its records.
+    pub has_own_errors: bool,
+}
+
+/// Some records of one run, by their indexes.
+pub struct Target {
+    pub run: usize,
+    pub records: Range<usize>,
+}
+
+/// What some records do to a document.
+enum Change {
+    None,
+    Insert(RawDocumentBuf),
+    Patch {
+        patch: RawDocumentBuf,
+        /// The document afterwards, if further statements build on it.
+        after: Option<RawDocumentBuf>,
+        /// It writes only the subdocuments, and the records must then be merged again.
+        is_partial: bool,
+    },
+}
+
+impl Command {
+    fn new(verb: Verb, has_own_errors: bool) -> Self {
+        Self {
+            verb,
+            statements: Vec::new(),
+            targets: Vec::new(),
+            has_own_errors,
+        }
+    }
+
+    fn push(&mut self, target: Target, statement: RawDocumentBuf) {
+        self.targets.push(target);
         self.statements.push(statement);
     }
 }
 
-#[derive(Default)]
-pub struct Plan {
-    pub inserts: Command<usize>,
-    pub updates: Command<usize>,
-    /// Only for changes that the read showed to be needed.
-    pub multi_updates: Command<Vec<usize>>,
-    pub upserts: Vec<usize>,
-    pub skips: Vec<usize>,
+impl<'a> Plan<'a> {
+    pub fn new(batch: &'a Batch, rules: &'a Rules, info: &'a CollectionInfo) -> Self {
+        Self {
+            batch,
+            rules,
+            info,
+            now: DateTime::now(),
+            bytes: 0,
+            reports: vec![RunReport::default(); batch.runs.len()],
+            inserts: Command::new(Verb::Insert, false),
+            patches: Vec::new(),
+            retries: Command::new(Verb::Update, true),
+            in_turn: Vec::new(),
+        }
+    }
+
+    /// Plans the run at `index`, and says whether there is room for another.
+    pub fn add(&mut self, index: usize, stored: Option<&RawDocument>) -> bool {
+        let run = &self.batch.runs[index];
+        if run.is_retry {
+            let mut hasher = DefaultHasher::new();
+            stored.map(RawDocument::as_bytes).hash(&mut hasher);
+            self.reports[index].document = hasher.finish();
+        }
+        if run.statements == Statements::Together || run.records.len() == 1 {
+            self.add_together(index, run, stored);
+        } else {
+            self.add_one_by_one(index, run, stored);
+        }
+        self.bytes < MAX_PLAN_BYTES
+    }
+
+    fn add_together(&mut self, index: usize, run: &Run, stored: Option<&RawDocument>) {
+        let records: Vec<&Record> = run.records.iter().map(AsRef::as_ref).collect();
+        let target = Target {
+            run: index,
+            records: 0..records.len(),
+        };
+        let change = match self.change(run, &records, stored, unread_bytes(stored)) {
+            Ok(change) => change,
+            // Only one by one does it show which of them is at fault.
+            Err(_) if records.len() > 1 => return self.add_one_by_one(index, run, stored),
+            Err(why) => return self.reports[index].outcomes.push(Outcome::Refused(why)),
+        };
+        let report = &mut self.reports[index];
+        // A record that is merged into another's insert counts as an update.
+        let further = match change {
+            Change::None => Outcome::Unchanged,
+            _ => Outcome::Updated,
+        };
+        report.outcomes.push(change.outcome());
+        report.outcomes.resize(records.len(), further);
+        if let Change::Patch {
+            is_partial: true, ..
+        } = change
+        {
+            report.miss(0, true);
+        }
+        // Other types of `_id` have values that the server may take for equal.
+        let id = stored.and_then(|stored| stored.get_object_id(ID).ok());
+        match (change, id) {
+            (Change::None, _) => {}
+            (Change::Insert(document), _) if !run.is_retry => self.inserts.push(target, document),
+            (Change::Patch { patch, .. }, Some(id)) if !run.is_retry => {
+                self.patches.push((target, id, patch));
+            }
+            (change, _) => {
+                if let Some((statement, _)) = self.own_statement(run, change, stored) {
+                    self.retries.push(target, statement);
+                }
+            }
+        }
+    }
+
+    fn add_one_by_one(&mut self, index: usize, run: &Run, stored: Option<&RawDocument>) {
+        let is_independent = run.statements == Statements::Independent;
+        let mut command = Command::new(Verb::OrderedUpdate, true);
+        let (unread, mut latest, mut work) = (unread_bytes(stored), None, 0);
+        for (position, record) in run.records.iter().enumerate() {
+            let document = latest.as_deref().or(stored);
+            work += document.map_or(0, |document| document.as_bytes().len());
+            if position > 0 && (work > MAX_RUN_WORK_BYTES || self.bytes >= MAX_PLAN_BYTES) {
+                break;
+            }
+            let change = self.change(run, &[record], document, unread);
+            // Once an independent statement applies, those after it were planned wrongly.
+            if !is_independent || command.targets.is_empty() {
+                self.reports[index].outcomes.push(match &change {
+                    Ok(change) => change.outcome(),
+                    Err(why) => Outcome::Refused(why.clone()),
+                });
+            }
+            let planned = change
+                .ok()
+                .and_then(|change| self.own_statement(run, change, document));
+            if let Some((statement, after)) = planned {
+                let records = position..position + 1;
+                command.push(
+                    Target {
+                        run: index,
+                        records,
+                    },
+                    statement,
+                );
+                work += unread;
+                if !is_independent {
+                    latest = after;
+                }
+            }
+        }
+        if is_independent {
+            self.retries.targets.append(&mut command.targets);
+            self.retries.statements.append(&mut command.statements);
+        } else {
+            self.in_turn.push(command);
+        }
+    }
+
+    /// `unread` is the bytes of the document that the read left out. An error refuses the records.
+    fn change(
+        &mut self,
+        run: &Run,
+        records: &[&Record],
+        stored: Option<&RawDocument>,
+        unread: usize,
+    ) -> Result<Change, String> {
+        // Before the merge, which would make a copy of a list for each source.
+        for record in records {
+            ensure_fits(record.stored_bytes())?;
+        }
+        let Some(stored) = stored else {
+            let document =
+                new_document(records, self.rules, self.now).map_err(|e| e.to_string())?;
+            ensure_fits(document.as_bytes().len())?;
+            self.bytes += document.as_bytes().len();
+            return Ok(Change::Insert(document));
+        };
+        let view = View::new(stored);
+        let mut edits = merge(&view, records, self.rules, self.now).map_err(|e| e.to_string())?;
+        if !edits.has_changes() {
+            return Ok(Change::None);
+        }
+        let is_whole_run = records.len() == run.records.len();
+        // A source's subdocument is its own, so that write lands however busy the company's fields
+        // are. But a validator must see all of a record at once.
+        let is_partial = run.is_contended
+            && is_whole_run
+            && !self.info.may_refuse
+            && view.object(BY_SOURCE).is_some()
+            && ensure_fits(unread + edits.apply(&view).as_bytes().len()).is_ok()
+            && edits.narrow_to(BY_SOURCE);
+        for name in &self.rules.key_names {
+            edits.put(name, Edit::Guard);
+        }
+        let patch = patch::patch(&edits, &view);
+        // An appended entry's name can take more bytes in the document than in the patch.
+        let most_bytes = unread + stored.as_bytes().len() + 2 * patch.as_bytes().len();
+        let after = (!is_whole_run || most_bytes > MAX_DOCUMENT_BYTES).then(|| edits.apply(&view));
+        if let Some(after) = &after {
+            ensure_fits(
+                (unread + after.as_bytes().len()).saturating_sub(size_field_bytes(stored)),
+            )?;
+        }
+        self.bytes += patch.as_bytes().len();
+        Ok(Change::Patch {
+            patch,
+            after,
+            is_partial,
+        })
+    }
+
+    /// Also returns the document afterwards, if that is known.
+    fn own_statement(
+        &self,
+        run: &Run,
+        change: Change,
+        stored: Option<&RawDocument>,
+    ) -> Option<(RawDocumentBuf, Option<RawDocumentBuf>)> {
+        let (statement, after) = match change {
+            Change::None => return None,
+            // As an upsert that matches nothing, so that it is the same command as a trial's control.
+            Change::Insert(document) => {
+                let filter = self.filter(run, document::get(&document, ID));
+                let upsert = rawdoc! {"q": filter, "u": document.clone(), "upsert": true};
+                (upsert, Some(document))
+            }
+            Change::Patch { patch, after, .. } => {
+                let filter = self.filter(run, document::get(stored?, ID));
+                (patch::own_statement(filter, patch), after)
+            }
+        };
+        Some((self.info.collation.make_raw_simple(statement), after))
+    }
+
+    /// With the key, which leads the statement to one shard.
+    fn filter(&self, run: &Run, id: Option<RawBsonRef>) -> RawDocumentBuf {
+        let mut filter = self.rules.key_filter(&run.records[0].key);
+        if let Some(id) = id {
+            filter.append(ID, id);
+        }
+        filter
+    }
+
+    pub fn finish(mut self) -> (Vec<RunReport>, Vec<Command>) {
+        let mut shared = Command::new(Verb::Update, false);
+        let patches = std::mem::take(&mut self.patches);
+        for some in patches.chunks(MAX_SHARED) {
+            let statement = if let [(target, id, patch)] = some {
+                let filter = self.filter(&self.batch.runs[target.run], Some((*id).into()));
+                patch::own_statement(filter, patch.clone())
+            } else {
+                let ids: RawArrayBuf = some.iter().map(|(_, id, _)| *id).collect();
+                let patches: Vec<&RawDocument> = some.iter().map(|(.., patch)| &**patch).collect();
+                patch::shared_statement(ids, &patches)
+            };
+            shared
+                .statements
+                .push(self.info.collation.make_raw_simple(statement));
+        }
+        shared.targets = patches.into_iter().map(|(target, ..)| target).collect();
+        let mut commands = vec![self.inserts, shared, self.retries];
+        commands.append(&mut self.in_turn);
+        commands.retain(|command| !command.targets.is_empty());
+        (self.reports, commands)
+    }
 }
 
-impl Store {
-    /// Plans the changes at `places`. Without `may_share`, each gets a statement of its own.
-    pub(super) fn plan(
-        &self,
-        changes: &[Change],
-        places: &[usize],
-        stored: &Documents,
-        info: &CollectionInfo,
-        may_share: bool,
-    ) -> Plan {
-        let rules = &self.rules;
-        let read_is_durable = self.mongo.config.writes_to_majority();
-        // Across shards, a multi-update can miss a document that is being moved.
-        let is_sharded = info.topology == Topology::Sharded;
-        let mut plan = Plan::default();
-        let mut by_shape = IndexMap::<Option<Shape>, Vec<(usize, Remainder)>>::new();
-
-        for of_key in places.chunk_by(|&a, &b| changes[a].record.key == changes[b].record.key) {
-            let (place, change) = (of_key[0], &changes[of_key[0]]);
-            // As upserts, none of a key's changes can miss the document that another has inserted.
-            if of_key.len() > 1 || change.is_independent {
-                plan.upserts.extend(of_key);
-                continue;
-            }
-            match stored.get(&change.record.key) {
-                None => {
-                    (plan.inserts).push(place, statements::new_document(&change.record, rules));
-                }
-                Some(document) => {
-                    let is_stored = change.record.is_stored_in(document, rules);
-                    if is_stored && read_is_durable && !change.may_have_landed {
-                        plan.skips.push(place);
-                        continue;
-                    }
-                    let remainder = Remainder::new(&change.record, document, rules);
-                    // A retry stays apart, since it may fail again and stop a whole statement.
-                    let shares = may_share && !(is_sharded || is_stored || change.may_have_landed);
-                    let shape = shares.then(|| remainder.shape(rules)).flatten();
-                    by_shape.entry(shape).or_default().push((place, remainder));
-                }
-            }
+impl Change {
+    fn outcome(&self) -> Outcome {
+        match self {
+            Self::None => Outcome::Unchanged,
+            Self::Insert(_) => Outcome::Inserted,
+            Self::Patch { .. } => Outcome::Updated,
         }
-
-        for (shape, mut alike) in by_shape {
-            // A statement costs each of its documents something for each field that any of them gets.
-            alike.sort_by(|(_, a), (_, b)| a.rows().cmp(b.rows()));
-            let (places, remainders): (Vec<_>, Vec<_>) = alike.into_iter().unzip();
-            let chunks = (places.chunks(MAX_MULTI_UPDATE)).zip(remainders.chunks(MAX_MULTI_UPDATE));
-            for (places, remainders) in chunks {
-                if shape.is_some() && places.len() >= MIN_MULTI_UPDATE {
-                    let statement = statements::multi_update(remainders, rules);
-                    (plan.multi_updates).push(places.into(), info.with_simple_collation(statement));
-                    continue;
-                }
-                for (&place, remainder) in places.iter().zip(remainders) {
-                    let statement = remainder.update(rules);
-                    (plan.updates).push(place, info.with_simple_collation(statement));
-                }
-            }
-        }
-        plan
     }
+}
+
+/// The bytes of the fields that the read left out. Only a retry's read tells.
+fn unread_bytes(stored: Option<&RawDocument>) -> usize {
+    let Some((stored, whole)) =
+        stored.and_then(|stored| Some((stored, stored.get_i32(SIZE).ok()?)))
+    else {
+        return 0;
+    };
+    (whole as usize + size_field_bytes(stored)).saturating_sub(stored.as_bytes().len())
+}
+
+/// What the read has added to the document: a type, a name and a number.
+fn size_field_bytes(stored: &RawDocument) -> usize {
+    stored.get_i32(SIZE).map_or(0, |_| SIZE.len() + 6)
+}
+
+fn ensure_fits(bytes: usize) -> Result<(), String> {
+    if bytes > MAX_DOCUMENT_BYTES {
+        return Err(format!(
+            "the document would take {bytes} bytes, and MongoDB allows 16 MB"
+        ));
+    }
+    Ok(())
 }

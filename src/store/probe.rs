@@ -27,7 +27,7 @@ impl Store {
             if may_lack_pipelines && self.update_nothing(&key, change()).await.is_ok() {
                 return Err(Error::Setup {
                     cause: format!("this server does not take updates with a pipeline ({error})"),
-                    remedy: "use MongoDB 6.0 or later, since the merge rules need such updates",
+                    remedy: "use MongoDB 6.0 or later, since the guarded write needs such updates",
                 });
             }
             return Err(error);

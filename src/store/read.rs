@@ -2,77 +2,110 @@
 
 use std::collections::HashMap;
 
+use mongodb::bson::raw::{CStr, cstr};
 use mongodb::bson::{RawArrayBuf, RawDocument, RawDocumentBuf, rawdoc};
 
-use super::{CollectionInfo, Store};
-use crate::merge::{Key, Rules};
-use crate::mongo::{Error, WRITE_DEADLINE};
+use super::Store;
+use crate::merge::Key;
+use crate::mongo::{DefaultCollation, Error, WRITE_DEADLINE, has_cluster_time};
 
-/// Which state of the documents a read shows.
-#[derive(Clone, Copy, PartialEq)]
-pub enum View {
-    /// One that is as durable as the worker's writes, and no older than the read.
-    Durable,
-    /// The newest, which a failover may take back.
-    Latest,
+/// Where a projection puts the size of the whole document.
+pub const SIZE: &CStr = cstr!("company-worker size");
+
+pub struct Read {
+    pub concern: RawDocumentBuf,
+    pub collation: DefaultCollation,
+    /// A reply ends at 16 MB, so a plain read can miss a document. An exact one asks again until no
+    /// further document turns up, and gives each its `SIZE`.
+    pub is_exact: bool,
 }
 
 impl Store {
-    /// Documents that do not fit the one reply are left out.
-    pub(super) async fn read(
+    /// Shows `visit` the index of each key and its document, for as long as it returns `true`.
+    /// Returns whether the replies rule out a standalone server.
+    pub async fn read(
         &self,
-        keys: Vec<&Key>,
-        view: View,
-        info: &CollectionInfo,
-    ) -> Result<RawDocumentBuf, Error> {
+        keys: &[&Key],
+        how: &Read,
+        mut visit: impl FnMut(usize, Option<&RawDocument>) -> bool,
+    ) -> Result<bool, Error> {
+        let mut unread: Vec<usize> = (0..keys.len()).collect();
+        let mut is_replicated = true;
+        while !unread.is_empty() {
+            let command = self.find_command(unread.iter().map(|&index| keys[index]), how);
+            let reply = self.mongo.send(command, WRITE_DEADLINE).await?;
+            is_replicated &= has_cluster_time(&reply);
+            let documents = self.documents_in(&reply)?;
+            let mut parts = Vec::new();
+            let mut found = Vec::with_capacity(unread.len());
+            for &index in &unread {
+                parts.clear();
+                parts.extend(keys[index].iter().map(String::as_str));
+                found.push((index, documents.get(&parts).copied()));
+            }
+            let may_be_cut = how.is_exact && found.iter().any(|(_, document)| document.is_some());
+            unread.clear();
+            for (index, document) in found {
+                if document.is_none() && may_be_cut {
+                    unread.push(index);
+                } else if !visit(index, document) {
+                    return Ok(is_replicated);
+                }
+            }
+        }
+        Ok(is_replicated)
+    }
+
+    fn find_command<'k>(
+        &self,
+        keys: impl Iterator<Item = &'k Key> + Clone,
+        how: &Read,
+    ) -> RawDocumentBuf {
         let rules = &self.rules;
-        let any_of = |(part, name)| {
-            let parts = keys.iter().filter_map(|key| key.get(part));
-            let parts: RawArrayBuf = parts.map(String::as_str).collect();
-            (name, rawdoc! {"$in": parts})
-        };
-        let filter: RawDocumentBuf = rules.key_names.iter().enumerate().map(any_of).collect();
-        let projection: RawDocumentBuf = rules.top_level_names().map(|name| (name, 1)).collect();
-        let concern = match view == View::Durable && self.mongo.config.writes_to_majority() {
-            true => self.mongo.current_majority(WRITE_DEADLINE).await?,
-            false => rawdoc! {"level": "local"},
-        };
-        let command = rawdoc! {
+        let mut filter = RawDocumentBuf::new();
+        if how.is_exact && rules.key.len() > 1 {
+            // `$in` also matches other mixes of the parts, which could fill the reply.
+            let each: RawArrayBuf = keys.map(|key| rules.key_filter(key)).collect();
+            filter.append(cstr!("$or"), each);
+        } else {
+            for (index, name) in rules.key_names.iter().enumerate() {
+                let parts: RawArrayBuf = keys.clone().map(|key| key[index].as_str()).collect();
+                filter.append(name, rawdoc! {"$in": parts});
+            }
+        }
+        let mut projection: RawDocumentBuf =
+            rules.top_level_names().map(|name| (name, 1)).collect();
+        if how.is_exact {
+            projection.append(SIZE, rawdoc! {"$bsonSize": "$$ROOT"});
+        }
+        how.collation.make_raw_simple(rawdoc! {
             "find": self.name(),
             "filter": filter,
             "projection": projection,
             "batchSize": i32::MAX,
             "singleBatch": true,
-            "readConcern": concern,
-        };
-        let command = info.with_simple_collation(command);
-        self.mongo.send(command, WRITE_DEADLINE).await
-    }
-}
-
-/// The documents in the reply to a read.
-pub struct Documents<'r>(HashMap<Vec<&'r str>, &'r RawDocument>);
-
-impl<'r> Documents<'r> {
-    pub fn new(reply: &'r RawDocument, rules: &Rules) -> Self {
-        let found = reply
-            .get_document("cursor")
-            .and_then(|cursor| cursor.get_array("firstBatch"));
-        let keyed = |document: &'r RawDocument| {
-            let parts = rules.key.iter().map(|field| document.get_str(field).ok());
-            Some((parts.collect::<Option<_>>()?, document))
-        };
-        let found = found.into_iter().flatten().flatten();
-        Self(
-            found
-                .filter_map(|entry| keyed(entry.as_document()?))
-                .collect(),
-        )
+            "readConcern": how.concern.clone(),
+        })
     }
 
-    pub fn get(&self, key: &Key) -> Option<&'r RawDocument> {
-        let parts: Vec<_> = key.iter().map(String::as_str).collect();
-        let documents: &HashMap<Vec<&str>, &'r RawDocument> = &self.0;
-        documents.get(&parts).copied()
+    fn documents_in<'r>(
+        &self,
+        reply: &'r RawDocument,
+    ) -> Result<HashMap<Vec<&'r str>, &'r RawDocument>, Error> {
+        let mut documents = HashMap::new();
+        for entry in reply.get_document("cursor")?.get_array("firstBatch")? {
+            let Some(document) = entry?.as_document() else {
+                continue;
+            };
+            let parts = self
+                .rules
+                .key
+                .iter()
+                .map(|name| document.get_str(name).ok());
+            if let Some(key) = parts.collect() {
+                documents.insert(key, document);
+            }
+        }
+        Ok(documents)
     }
 }

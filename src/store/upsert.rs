@@ -1,194 +1,208 @@
-//! Upserts by key, whose result is final: for changes that share a key, and for those whose insert
-//! or update has failed.
+//! The one write path: read, merge, and then skip, insert or patch.
+//!
+//! It tries once. What missed or failed is reported, and the scheduler sends it again.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
-use itertools::Itertools;
-use mongodb::bson::RawDocument;
+use futures_util::{StreamExt, stream};
+use mongodb::bson::rawdoc;
 
-use super::growth::Growth;
-use super::read::{Documents, View};
-use super::write::BatchWrite;
-use super::{Class, Failure, Outcome, classify, statements};
-use crate::mongo::{Error, Topology, Verb, Written};
+use super::plan::{Command, Plan};
+use super::read::Read;
+use super::{Batch, Class, CollectionInfo, Failure, Outcome, Report, RunReport, Store, classify};
+use crate::merge::Key;
+use crate::mongo::{DUPLICATE_KEY, Error, Topology, Verb, WRITE_DEADLINE, Written};
 
-impl BatchWrite<'_> {
-    /// A race or a stale read can cause an error that is otherwise permanent. So such an error
-    /// counts only if it repeats after a fresh read.
-    pub(super) async fn upsert(&mut self, places: &[usize]) -> Result<(), Error> {
-        self.try_upserts(places).await?;
-        let (mut again, mut too_large) = (Vec::new(), Vec::new());
-        let mut refused_once = HashSet::<usize>::new();
-        for of_key in self.by_key(places) {
-            let Some(first) = of_key.iter().position(|&p| self.refusal(p).is_some()) else {
-                continue;
-            };
-            let rest = &of_key[first..];
-            refused_once.extend(rest.iter().filter(|&&p| self.refusal(p).is_some()));
-            match self.refusal(rest[0]).is_some_and(|f| f.is_too_large()) {
-                true => too_large.push(rest),
-                false => again.extend(rest),
-            }
-            self.defer(rest);
-        }
+/// The smallest batch that skips its read. For a smaller one, checking the index costs as much.
+const MIN_UNREAD_BATCH: usize = 32;
+const COMMANDS_AT_ONCE: usize = 8;
 
-        self.try_upserts(&again).await?;
-        for of_key in self.by_key(&again) {
-            let is_first_refusal =
-                |place: &usize| self.refusal(*place).is_some() && !refused_once.contains(place);
-            if let Some(first) = of_key.iter().position(is_first_refusal) {
-                self.defer(&of_key[first..]);
-            }
-        }
-        for of_key in too_large {
-            // Alone, because the same code also means that a command or its reply is too large.
-            self.try_upserts(&of_key[..1]).await?;
-            self.refuse_what_cannot_fit(of_key).await?;
-        }
-        Ok(())
-    }
-
-    fn by_key<'p>(&self, places: &'p [usize]) -> Vec<&'p [usize]> {
-        let is_one_key = |&a: &usize, &b: &usize| self.record(a).key == self.record(b).key;
-        places.chunk_by(is_one_key).collect()
-    }
-
-    fn refusal(&self, place: usize) -> Option<&Arc<Failure>> {
-        (self.outcomes[place].failure()).filter(|failure| failure.class == Class::Permanent)
-    }
-
-    fn defer(&mut self, places: &[usize]) {
-        (places.iter()).for_each(|&place| self.outcomes[place] = Outcome::Deferred);
-    }
-
-    /// Each try at a full document costs the server 16 MB of work. So once it has refused the first
-    /// change at `places`, those that would add as much are refused without a try.
-    async fn refuse_what_cannot_fit(&mut self, places: &[usize]) -> Result<(), Error> {
-        let refusal = self.refusal(places[0]).filter(|f| f.is_too_large());
-        let Some(refusal) = refusal.filter(|_| places.len() > 1).cloned() else {
-            return Ok(());
+impl Store {
+    /// Keeps nothing for the next call.
+    pub async fn upsert(&self, batch: &Batch, info: &CollectionInfo) -> Report {
+        let mut plan = Plan::new(batch, &self.rules, info);
+        let read = self.read_into(&mut plan, batch, info).await;
+        let (runs, commands) = plan.finish();
+        let mut report = Report { runs, races: 0 };
+        let confirmed = match read {
+            Ok(true) => Ok(()),
+            Ok(false) => self.confirm_read(batch, &report.runs, info).await,
+            Err(error) => Err(error),
         };
-        let (rules, records) = (&self.store.rules, places.iter().map(|&p| self.record(p)));
-        let records = records.collect_vec();
-        let reply = self.read(&places[..1], View::Latest).await?;
-        let Some(document) = Documents::new(&reply, rules).get(&records[0].key) else {
-            return Ok(());
-        };
-        let Some(growth) = Growth::new(document, &records, rules) else {
-            return Ok(());
-        };
-        let Some(too_much) = growth.of(records[0]).filter(|bytes| *bytes > 0) else {
-            return Ok(());
-        };
-        for (&place, record) in places.iter().zip(records).skip(1) {
-            match growth.of(record) {
-                Some(bytes) if bytes >= too_much => {
-                    self.outcomes[place] = Outcome::Failed(refusal.clone());
+        if let Err(error) = confirmed {
+            let error = match error {
+                // Neither step sends the record, so the record is not why it fails.
+                Error::Server { .. } | Error::Unreadable(_) if batch.is_single_record() => {
+                    Error::Passing(error.to_string())
                 }
-                Some(0..) => {}
-                // It may make room for those that follow, or what it adds is not known.
-                _ => break,
+                _ => error,
+            };
+            return Report::of_failure(batch, self.command_failure(&error, batch).await);
+        }
+        // All are awaited even if one fails, so that none is still under way at the retry.
+        let sending = stream::iter(commands).map(|command| self.send(command));
+        let replies: Vec<_> = sending.buffer_unordered(COMMANDS_AT_ONCE).collect().await;
+        for (command, reply) in replies {
+            match reply {
+                Ok(written) if command.has_own_errors => {
+                    self.take_own_reply(&command, written, batch, info, &mut report);
+                }
+                Ok(written) => take_shared_reply(&command, &written, &mut report),
+                Err(error) => {
+                    let failure = Arc::new(self.command_failure(&error, batch).await);
+                    for target in &command.targets {
+                        let records = batch.runs[target.run].records.len();
+                        report.runs[target.run].fail_whole(records, &failure);
+                    }
+                }
             }
         }
-        Ok(())
+        report
     }
 
-    /// Sends each change once. Those that must follow others of their key go in an ordered command,
-    /// which ends at its first error.
-    async fn try_upserts(&mut self, places: &[usize]) -> Result<(), Error> {
-        let (store, rules) = (self.store, &self.store.rules);
-        let mut upserts = vec![None; self.outcomes.len()];
-        // Changes whose conflict with the stored document shows in the read.
-        let mut conflicts = HashSet::new();
-        let needs_read = rules.table.iter().any(|f| f.rule.compares_by_type());
-        if needs_read {
-            let build = |place, document: &RawDocument| {
-                let record = self.record(place);
-                upserts[place] = Some(statements::upsert(record, Some(document), rules));
-                conflicts.extend(record.conflicts_with(document, rules).then_some(place));
-            };
-            self.for_each_document(places, build).await?;
-        }
-
-        let (mut unordered, mut ordered) = (Vec::new(), Vec::new());
-        for of_key in self.by_key(places) {
-            match of_key.len() == 1 || self.batch.changes[of_key[0]].is_independent {
-                true => unordered.extend(of_key),
-                false => ordered.extend(of_key),
-            }
-        }
-        let mut send = |verb, places: &[usize]| {
-            let statement = |&place: &usize| {
-                let unread = || statements::upsert(self.record(place), None, rules);
-                (self.info).with_simple_collation(upserts[place].take().unwrap_or_else(unread))
-            };
-            let statements = places.iter().map(statement).collect_vec();
-            store.mongo.bulk(verb, store.name(), statements)
-        };
-        let (of_unordered, of_ordered) = tokio::join!(
-            send(Verb::Update, &unordered),
-            send(Verb::OrderedUpdate, &ordered)
-        );
-        let (of_unordered, of_ordered) = (of_unordered?, of_ordered?);
-        let tried = of_ordered.errors.first().map(|error| error.index + 1);
-        let is_stale = |place| needs_read && !conflicts.contains(&place);
-        self.take_upserts(&unordered, of_unordered, is_stale)?;
-        self.take_upserts(
-            &ordered[..tried.unwrap_or(ordered.len())],
-            of_ordered,
-            is_stale,
-        )
-    }
-
-    /// A reply ends at 16 MB, so this reads again until no further document turns up.
-    async fn for_each_document(
+    /// Returns whether what was read is known to be durable.
+    async fn read_into(
         &self,
-        places: &[usize],
-        mut visit: impl FnMut(usize, &RawDocument),
-    ) -> Result<(), Error> {
-        let (mut missing, mut before) = (places.to_vec(), usize::MAX);
-        while (1..before).contains(&missing.len()) {
-            before = missing.len();
-            let reply = self.read(&missing, View::Latest).await?;
-            let stored = Documents::new(&reply, &self.store.rules);
-            missing.retain(|&place| {
-                let document = stored.get(&self.record(place).key);
-                document.map(|document| visit(place, document)).is_none()
-            });
+        plan: &mut Plan<'_>,
+        batch: &Batch,
+        info: &CollectionInfo,
+    ) -> Result<bool, Error> {
+        let is_retry = batch.runs.iter().any(|run| run.is_retry);
+        // While all keys are new the read finds nothing, and only the index need be looked for.
+        if batch.expects_new_keys
+            && !is_retry
+            && batch.runs.len() >= MIN_UNREAD_BATCH
+            && self.index_has_entries(info).await
+        {
+            for index in 0..batch.runs.len() {
+                if !plan.add(index, None) {
+                    break;
+                }
+            }
+            return Ok(true);
         }
-        Ok(())
+        let is_majority = self.mongo.config.writes_to_majority();
+        let concern = if is_majority {
+            self.await_earlier_tries(batch, info).await?;
+            self.mongo.current_majority(WRITE_DEADLINE).await?
+        } else {
+            rawdoc! {"level": "local"}
+        };
+        let how = Read {
+            concern,
+            collation: info.collation,
+            is_exact: is_retry,
+        };
+        let keys: Vec<&Key> = batch.runs.iter().map(|run| &run.records[0].key).collect();
+        let is_replicated = self
+            .read(&keys, &how, |index, stored| plan.add(index, stored))
+            .await?;
+        // The server can have restarted as a standalone, which reads what is not yet journaled.
+        Ok(is_majority
+            && info.topology != Topology::Standalone
+            && (is_replicated
+                || self.mongo.topology(WRITE_DEADLINE).await? != Topology::Standalone))
     }
 
-    /// `is_stale` says whether a conflict would be with a value that the read did not show.
-    fn take_upserts(
-        &mut self,
-        places: &[usize],
-        written: Written,
-        is_stale: impl Fn(usize) -> bool,
-    ) -> Result<(), Error> {
-        let (mut done, _) = written.partition(places);
-        if written.n < done.len() {
-            return Err(Error::Unconfirmed("some upserts have no result".into()));
+    /// `mongos` does not know the time of a write whose reply it missed. A write of nothing to the
+    /// same shard waits until that is durable, so the read then shows it.
+    async fn await_earlier_tries(&self, batch: &Batch, info: &CollectionInfo) -> Result<(), Error> {
+        if info.topology != Topology::Sharded {
+            return Ok(());
         }
-        for &index in &written.upserted {
-            self.outcomes[places[index]] = Outcome::Inserted;
-        }
-        done.retain(|&place| !matches!(self.outcomes[place], Outcome::Inserted));
-        self.note_updates(&done, written.modified);
+        let repeats = batch
+            .runs
+            .iter()
+            .filter(|run| run.is_retry || run.is_redelivered);
+        let keys: Vec<Key> = repeats.map(|run| run.records[0].key.clone()).collect();
+        self.probe_keys(&keys).await
+    }
 
-        let is_alone = self.batch.is_single_record;
-        for error in written.errors {
-            let place = places[error.index];
-            let mut failure = classify::statement_failure(error, &self.store.rules.key, is_alone);
-            if self.info.topology == Topology::Sharded {
-                failure.note_mongos(is_alone);
+    /// Waits until the records that the read showed to be stored are durable. A write that changes
+    /// nothing does that for all that its server has.
+    async fn confirm_read(
+        &self,
+        batch: &Batch,
+        reports: &[RunReport],
+        info: &CollectionInfo,
+    ) -> Result<(), Error> {
+        let mut statements = Vec::new();
+        for (run, report) in batch.runs.iter().zip(reports) {
+            let is_needed = statements.is_empty() || info.topology == Topology::Sharded;
+            if is_needed && report.outcomes.contains(&Outcome::Unchanged) {
+                let filter = self.rules.key_filter(&run.records[0].key);
+                let nothing = rawdoc! {"q": filter, "u": {"$setOnInsert": {"source": []}}};
+                statements.push(info.collation.make_raw_simple(nothing));
             }
-            if failure.is_conflict() && is_stale(place) {
-                failure.class = Class::Unknown;
-            }
-            self.outcomes[place] = Outcome::Failed(failure.into());
         }
-        Ok(())
+        let written = self
+            .mongo
+            .bulk(Verb::Update, self.name(), statements)
+            .await?;
+        written.without_errors().map(drop)
+    }
+
+    async fn send(&self, mut command: Command) -> (Command, Result<Written, Error>) {
+        let statements = std::mem::take(&mut command.statements);
+        let reply = self.mongo.bulk(command.verb, self.name(), statements).await;
+        (command, reply)
+    }
+
+    fn take_own_reply(
+        &self,
+        command: &Command,
+        written: Written,
+        batch: &Batch,
+        info: &CollectionInfo,
+        report: &mut Report,
+    ) {
+        let tried = match written.errors.first() {
+            Some(error) if command.verb == Verb::OrderedUpdate => error.index + 1,
+            _ => command.targets.len(),
+        };
+        let has_missed = written.modified + written.upserted + written.errors.len() < tried;
+        let mut errors = written.errors.into_iter().peekable();
+        for (index, target) in command.targets[..tried].iter().enumerate() {
+            let run = &mut report.runs[target.run];
+            if let Some(error) = errors.next_if(|error| error.index == index) {
+                report.races += u64::from(error.is_duplicate_in(&self.rules.key));
+                let is_alone = batch.is_single_record();
+                let mut failure = classify::statement_failure(error, &self.rules.key, is_alone);
+                if info.topology == Topology::Sharded {
+                    failure.note_mongos(is_alone);
+                }
+                run.fail(target.records.clone(), failure.into());
+            } else if has_missed {
+                run.miss(target.records.start, true);
+            }
+        }
+    }
+
+    async fn command_failure(&self, error: &Error, batch: &Batch) -> Failure {
+        let is_alone = batch.is_single_record();
+        let mut failure = classify::command_failure(error, is_alone);
+        // A server that takes a small write is not down, so this one was too large for its time.
+        if classify::is_timeout(error) && !is_alone && self.probe().await.is_ok() {
+            failure.class = Class::Batch;
+        }
+        failure
+    }
+}
+
+/// An error here says nothing about a record. An insert can fail where a merge would not, and a
+/// shared statement fails for any of its documents.
+fn take_shared_reply(command: &Command, written: &Written, report: &mut Report) {
+    let mut is_in_doubt = written.modified < command.targets.len() || !written.errors.is_empty();
+    if command.verb == Verb::Insert {
+        is_in_doubt = written.n + written.errors.len() < command.targets.len();
+        for error in &written.errors {
+            report.races += u64::from(error.code == DUPLICATE_KEY);
+            report.runs[command.targets[error.index].run].miss(0, false);
+        }
+    }
+    if is_in_doubt {
+        for target in &command.targets {
+            report.runs[target.run].miss(0, written.modified > 0);
+        }
     }
 }

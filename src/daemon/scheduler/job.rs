@@ -24,7 +24,9 @@ pub struct Submission {
 pub struct Job {
     pub input: usize,
     pub record: Arc<Record>,
-    pub may_have_landed: bool,
+    /// The record's own.
+    pub weight: usize,
+    pub is_redelivered: bool,
     /// Its place in the message, if that has several records.
     index: Option<usize>,
     message: Arc<Mutex<Progress>>,
@@ -55,6 +57,14 @@ impl Submission {
         }
     }
 
+    /// Rejects the message once the records that were submitted are settled.
+    pub fn reject_rest(self, rejection: Rejection) {
+        let mut progress = self.message.lock().unwrap_or_else(PoisonError::into_inner);
+        progress.unsettled -= self.count - self.submitted;
+        progress.first_refusal = Some((None, rejection));
+        progress.reply_if_done();
+    }
+
     /// Each job gives its record's weight back to the budget when it ends.
     pub fn jobs(
         &mut self,
@@ -63,12 +73,13 @@ impl Submission {
     ) -> Vec<Job> {
         debug_assert!(self.submitted + records.len() <= self.count);
         let job = |record: Record| {
-            let share =
-                |all: &mut OwnedSemaphorePermit| all.split(record.weight().min(all.num_permits()));
+            let weight = record.weight();
+            let share = |all: &mut OwnedSemaphorePermit| all.split(weight.min(all.num_permits()));
             self.submitted += 1;
             Job {
                 input: self.input,
-                may_have_landed: self.redelivered,
+                weight,
+                is_redelivered: self.redelivered,
                 index: (self.count > 1).then_some(self.submitted - 1),
                 message: self.message.clone(),
                 _memory: memory.as_mut().and_then(share),

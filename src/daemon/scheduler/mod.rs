@@ -1,11 +1,10 @@
 //! Decides what is written when. The key is the unit of order, outcome and retry.
 
-mod blame;
+mod codes;
 mod job;
+mod key_queue;
 mod policy;
 mod queues;
-mod ready;
-mod run;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +12,7 @@ use std::time::Duration;
 
 use futures_util::future::OptionFuture;
 use tokio::sync::mpsc;
-use tokio::task::JoinSet;
+use tokio::task::{self, JoinSet};
 use tokio::time::{Instant, interval, sleep_until};
 
 pub use self::job::{Reply, Submission, Verdict};
@@ -38,8 +37,8 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Where the scheduler's batches go: the store, or a script in tests.
 ///
-/// `write` applies the changes of one key in the order given, and returns an outcome for each. Each
-/// call must return in bounded time. It does not promise that a change that failed was not applied,
+/// `write` applies the records of a run in their order, and returns a report for each run. Each
+/// call must return in bounded time. It does not promise that a record that failed was not applied,
 /// nor that it will not be applied later.
 pub trait Writer: Send + Sync + 'static {
     /// Whether the database checks values, so that it must see each one.
@@ -89,9 +88,9 @@ impl Scheduler {
 struct Driver<W> {
     writer: Arc<W>,
     queues: Queues,
-    /// The writes in progress, by `Write::number`.
-    under_way: HashMap<u64, Write>,
-    tasks: JoinSet<(u64, (Report, Option<Control>))>,
+    /// The writes in progress, by their tasks.
+    under_way: HashMap<task::Id, Write>,
+    tasks: JoinSet<(Report, Option<Control>)>,
     condition: Condition,
 }
 
@@ -103,9 +102,9 @@ impl<W: Writer> Driver<W> {
             tokio::select! {
                 biased;
                 _ = reviews.tick() => self.review(),
-                Some(ended) = self.tasks.join_next() => {
-                    let (number, (report, control)) = ended?;
-                    if let Some(write) = self.under_way.remove(&number) {
+                Some(ended) = self.tasks.join_next_with_id() => {
+                    let (id, (report, control)) = ended?;
+                    if let Some(write) = self.under_way.remove(&id) {
                         self.queues.finish(write, report, control);
                     }
                 }
@@ -136,10 +135,11 @@ impl<W: Writer> Driver<W> {
             else {
                 return;
             };
-            let (writer, number) = (self.writer.clone(), write.number);
-            let suspects = write.suspects.clone();
-            self.under_way.insert(number, write);
-            (self.tasks).spawn(async move { (number, round(&*writer, batch, &suspects).await) });
+            let (writer, on_trial) = (self.writer.clone(), write.on_trial.clone());
+            let task = self
+                .tasks
+                .spawn(async move { round(&*writer, batch, &on_trial).await });
+            self.under_way.insert(task.id(), write);
         }
     }
 
@@ -147,7 +147,7 @@ impl<W: Writer> Driver<W> {
         self.queues.export_waiting();
         let is_slow = (self.under_way.values()).any(|write| write.started.elapsed() > TOO_SLOW);
         let slowness = is_slow.then(|| "MongoDB is slow to answer a write".into());
-        match self.queues.trouble().or(slowness) {
+        match self.queues.why_held().or(slowness) {
             Some(cause) => self.condition.fails(cause),
             None => self.condition.holds(),
         }
@@ -155,17 +155,17 @@ impl<W: Writer> Driver<W> {
 }
 
 /// Writes the batch, and beside it a control if it has keys that are on trial.
-async fn round(writer: &impl Writer, batch: Batch, suspects: &[Key]) -> (Report, Option<Control>) {
-    if suspects.is_empty() {
+async fn round(writer: &impl Writer, batch: Batch, on_trial: &[Key]) -> (Report, Option<Control>) {
+    if on_trial.is_empty() {
         return (writer.write(batch).await, None);
     }
-    // In a fixed order, a throttle that passes every second write would always fail the suspects.
+    // In a fixed order, a throttle that passes every second write would always fail the records.
     if fastrand::bool() {
-        let control = writer.control(suspects).await;
+        let control = writer.control(on_trial).await;
         (writer.write(batch).await, Some(control))
     } else {
         let report = writer.write(batch).await;
-        (report, Some(writer.control(suspects).await))
+        (report, Some(writer.control(on_trial).await))
     }
 }
 

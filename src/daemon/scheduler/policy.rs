@@ -1,22 +1,19 @@
-//! Decides what follows from a key's write: what is stored, refused or tried again, and how.
+//! Decides what follows when a key's write leaves records without an outcome.
 //!
 //! An error that is on no list may be the record's fault or the server's, so the record goes on
 //! trial. In each round it is written beside a control, a write that holds nothing of it. It is
 //! refused only when it has failed and the control has succeeded for `ROUNDS` rounds running. A
 //! server that fails any share p of all writes at random does that with a chance of (p(1 − p))¹⁰,
 //! which is under one in a million.
-//!
-//! A key's `Retry` shapes its next write, and `Blames` holds what all keys have shown about a code.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::blame::{Blame, Blames};
-use super::run::{Limits, Statements};
+use super::codes::{Codes, Fault};
 use crate::daemon::WorkerSettings;
-use crate::store::{Class, Failure, Outcome};
+use crate::store::{Class, Failure, Outcome, Rest, RunReport, Statements};
 
 const ROUNDS: u32 = 10;
 /// Rounds go on during `worker.stuck_after`, since each is a chance for a good record to get through.
@@ -24,297 +21,261 @@ const ROUND_PAUSE: Duration = Duration::from_millis(250);
 /// A failed batch is cut into this many parts. Halving would take nine timeouts to find a record.
 const PARTS: usize = 8;
 /// After so many refusals in a row, a key's records no longer wait for each other's results.
-const LONG_STREAK: usize = 3;
+const MANY_REFUSALS: usize = 3;
+/// After so many misses in a row a key goes in smaller batches, whose read is closer to their write.
+const CONTENDED: u32 = 2;
+const MANY_MISSES: u32 = 20;
 
 /// Whether the control succeeded, or else its error.
 pub type Control = Result<(), String>;
 
-/// What a key's last writes mean for its next one.
+/// How a key's next write must go, since its last one left records without an outcome.
 #[derive(Default)]
 pub struct Retry {
-    state: State,
-    /// The most records in a write that the key joins.
-    max_batch: Option<usize>,
-    doubt: Option<Doubt>,
+    pub statements: Statements,
+    /// The most records of this key, and of all keys, in that write.
+    pub max_run: Option<usize>,
+    pub max_batch: Option<usize>,
+    /// A write that missed may have stored the records after all.
+    pub may_have_landed: bool,
+    pub trial: Option<Trial>,
+    misses: u32,
+    refusals: usize,
 }
 
-#[derive(Clone, Copy, Default)]
-enum State {
-    /// The records fold as far as the rules allow.
-    #[default]
-    Clear,
-    /// Another change's failure kept the records from being tried. The next write takes at most so
-    /// many of them, because a shorter run is less likely to be cut off again.
-    Shortened {
-        records: usize,
-    },
-    /// Each record gets a statement, to show which is at fault. The last `streak` were refused.
-    Unfolded {
-        streak: usize,
-    },
-    OnTrial(Trial),
-}
-
-/// The key's first `records` have each failed with `code`, which is on no list.
+/// The key's first records have each failed with `code`.
 #[derive(Clone, Copy)]
 pub struct Trial {
     code: i32,
-    records: usize,
+    /// As in `RunReport`.
+    document: u64,
+    /// A permanent error only has to repeat.
+    pub needs_control: bool,
     pub since: Instant,
     /// Rounds running in which they failed and the control succeeded.
     pub rounds: u32,
-    /// How many records of the key were refused in a row before the trial.
-    streak: usize,
-}
-
-/// An unknown error whose cause is still open. If the key's first `records` are stored after all,
-/// `code` was the server's fault.
-#[derive(Clone, Copy)]
-struct Doubt {
-    code: i32,
-    records: usize,
 }
 
 /// One key's part of a write that has ended.
 pub struct Attempt<'a> {
-    /// One for each record. Those that were folded have the same.
-    pub outcomes: &'a [Outcome],
-    pub is_folded: bool,
-    /// The records of all keys in the write.
+    pub report: &'a RunReport,
+    /// The records of this key in the write, and of all keys.
+    pub records: usize,
     pub batch_records: usize,
+    /// The key's records shared one statement.
+    pub was_together: bool,
     /// The result of the write's control, if it had one.
     pub control: Option<&'a Control>,
-    /// How many of the first records a trial may refuse now.
+    /// How many of the records without an outcome a trial may refuse now.
     pub refusable: usize,
     pub now: Instant,
 }
 
-pub struct Decision {
-    /// For the first records. Any further ones are held.
-    pub fates: Vec<Fate>,
-    pub retry: Retry,
-    pub next: Next,
-    /// What the attempt has shown about a code.
-    pub blame: Option<(i32, Blame)>,
+pub enum Directive {
+    Retry(Duration),
+    /// Retry after a growing delay. Meanwhile the worker is not ready.
+    BackOff(Cause),
+    /// Refuse so many of the first records, and go on with the others.
+    Refuse(usize, Arc<Failure>),
 }
 
 #[derive(Clone)]
-pub enum Fate {
-    Stored,
-    Refused(Arc<Failure>),
-    Held,
-}
-
-/// When the key is written again, if it has records left.
-pub enum Next {
-    After(Duration),
-    /// After a growing delay, during which the worker is not ready.
-    BackOff(Trouble),
-}
-
-#[derive(Clone)]
-pub enum Trouble {
+pub enum Cause {
     /// The server fails, with this error.
     Server(String),
+    OtherWriters,
     /// The trial is over, and too many others were refused lately.
     RefusalLimit(Arc<Failure>),
 }
 
-const AT_ONCE: Next = Next::After(Duration::ZERO);
+const AT_ONCE: Directive = Directive::Retry(Duration::ZERO);
 
 impl Retry {
-    pub fn limits(&self) -> Limits {
-        let (max_run, statements) = match self.state {
-            State::Clear => (usize::MAX, Statements::Folded),
-            State::Shortened { records } => (records, Statements::Folded),
-            State::Unfolded { streak } if streak < LONG_STREAK => (usize::MAX, Statements::Ordered),
-            State::Unfolded { .. } => (usize::MAX, Statements::Independent),
-            State::OnTrial(trial) => (trial.records, Statements::Independent),
+    pub fn is_contended(&self) -> bool {
+        self.misses >= CONTENDED
+    }
+
+    /// The first record has got its outcome after all.
+    pub fn note_success(&self, attempt: &Attempt, codes: &mut Codes) {
+        // Only the same write clears a code. If the document has changed, another replica may have
+        // stored a later value, and the bad one is no longer sent.
+        if let Some(trial) = self.trial
+            && trial.needs_control
+            && trial.code != 0
+            && trial.document == attempt.report.document
+            && matches!(
+                attempt.report.outcomes[..],
+                [Outcome::Inserted | Outcome::Updated, ..]
+            )
+        {
+            codes.set(trial.code, Fault::Server, attempt.now);
+        }
+    }
+
+    /// It reads no clock.
+    pub fn decide(
+        &mut self,
+        attempt: &Attempt,
+        codes: &Codes,
+        settings: &WorkerSettings,
+    ) -> Directive {
+        let (failure, records) = match &attempt.report.rest {
+            Rest::Untried => return self.in_smaller_batch(attempt),
+            Rest::Missed { may_have_landed } => return self.after_miss(attempt, *may_have_landed),
+            Rest::Failed { failure, records } => (failure, *records),
         };
-        Limits {
-            max_batch: self.max_batch.unwrap_or(usize::MAX),
-            max_run,
-            statements,
-        }
-    }
-
-    pub fn trial(&self) -> Option<Trial> {
-        match self.state {
-            State::OnTrial(trial) => Some(trial),
-            _ => None,
-        }
-    }
-
-    fn streak(&self) -> usize {
-        match self.state {
-            State::Unfolded { streak } | State::OnTrial(Trial { streak, .. }) => streak,
-            State::Clear | State::Shortened { .. } => 0,
-        }
-    }
-}
-
-/// What follows from one write of one key. It reads no clock and changes nothing.
-pub fn decide(
-    retry: Retry,
-    attempt: &Attempt,
-    blames: &Blames,
-    settings: &WorkerSettings,
-) -> Decision {
-    let is_permanent = |failure: &Failure| match failure.class {
-        Class::Permanent => true,
-        Class::Unknown => settings.permanent_codes.contains(&failure.code),
-        Class::Server | Class::Batch => false,
-    };
-    // The fates end at the first failure that refuses nothing. Later records are sent again even if
-    // they were written, so that they are applied after that one.
-    let fates = attempt.outcomes.iter().map_while(|outcome| match outcome {
-        Outcome::Failed(failure) => {
-            (is_permanent(failure) && !attempt.is_folded).then(|| Fate::Refused(failure.clone()))
-        }
-        Outcome::Deferred => Some(Fate::Held),
-        _ => Some(Fate::Stored),
-    });
-    debug_assert!(attempt.outcomes.len() <= attempt.batch_records);
-    let mut decision = after_progress(retry, fates.collect());
-    let open = &attempt.outcomes[decision.fates.len()..];
-    let Some(failure) = open.first().and_then(Outcome::failure) else {
-        return decision;
-    };
-
-    let retry = &mut decision.retry;
-    if failure.class == Class::Unknown && !is_permanent(failure) {
-        // If a later record has stored a newer value, this one's invalid value is no longer written.
-        // Its success would then say nothing about the server.
-        let is_overtaken = open.iter().any(Outcome::is_stored);
-        retry.doubt = (failure.code != 0 && !is_overtaken).then_some(Doubt {
-            code: failure.code,
-            records: if attempt.is_folded { open.len() } else { 1 },
-        });
-    } else if let State::OnTrial(trial) = &mut retry.state {
-        trial.rounds = 0;
-    }
-    let blame = blames.of(failure.code, attempt.now);
-    let back_off = || Next::BackOff(Trouble::Server(failure.detail.clone()));
-    let smaller_batch = Some(attempt.batch_records.div_ceil(PARTS));
-    decision.next = match failure.class {
-        Class::Server => back_off(),
-        _ if blame == Some(Blame::Server) && !is_permanent(failure) => {
-            retry.state = State::Clear;
-            // A record can still cause the same code, and must not fail its neighbours with it.
-            if failure.class == Class::Batch || failure.may_be_shared {
-                retry.max_batch = smaller_batch;
+        let fault = codes.fault(failure.code, attempt.now);
+        let is_permanent = failure.class == Class::Permanent
+            || failure.class == Class::Unknown && settings.permanent_codes.contains(&failure.code);
+        let back_off = Directive::BackOff(Cause::Server(failure.detail.clone()));
+        match failure.class {
+            Class::Server => {
+                self.interrupt_trial();
+                back_off
             }
-            back_off()
+            Class::Batch => {
+                self.interrupt_trial();
+                self.in_smaller_batch(attempt);
+                if fault == Some(Fault::Server) {
+                    back_off
+                } else {
+                    AT_ONCE
+                }
+            }
+            _ if attempt.was_together && records > 1 => {
+                self.statements = Statements::InTurn;
+                AT_ONCE
+            }
+            _ if is_permanent => self.refuse_if_repeated(failure, records, attempt),
+            _ if fault == Some(Fault::Server) => {
+                self.continue_trial(failure, records, attempt).rounds = 0;
+                // A record can still cause the same code, and must not fail its neighbours with it.
+                if failure.may_be_shared {
+                    self.in_smaller_batch(attempt);
+                }
+                back_off
+            }
+            // A code that has lately refused a record gets its rounds without a pause or the wait.
+            _ => self.after_round(
+                failure,
+                records,
+                attempt,
+                fault.is_none().then_some(settings.stuck_after),
+            ),
         }
-        Class::Batch => {
-            retry.max_batch = smaller_batch;
-            AT_ONCE
-        }
-        _ if attempt.is_folded => {
-            retry.state = State::Unfolded { streak: 0 };
-            AT_ONCE
-        }
-        _ => {
-            let wait = blame.is_none().then_some(settings.stuck_after);
-            after_round(&mut decision, failure, attempt, wait)
-        }
-    };
-    decision
-}
-
-/// What follows from the records that were stored, refused or deferred.
-fn after_progress(mut retry: Retry, fates: Vec<Fate>) -> Decision {
-    let stored = fates
-        .iter()
-        .take_while(|f| matches!(f, Fate::Stored))
-        .count();
-    let held = fates.iter().filter(|f| matches!(f, Fate::Held)).count();
-    let (doubt, mut blame) = (retry.doubt.take(), None);
-    match doubt {
-        Some(Doubt { code, records }) if stored >= records => blame = Some((code, Blame::Server)),
-        Some(Doubt { code, records }) if stored + held == fates.len() => {
-            let records = records - stored;
-            retry.doubt = Some(Doubt { code, records });
-        }
-        _ => {}
     }
 
-    let refusals = fates.iter().map(|fate| match fate {
-        Fate::Refused(failure) => Some(failure),
-        _ => None,
-    });
-    let streak = refusals.clone().flatten().count();
-    let is_document_full = refusals.flatten().any(|failure| failure.is_too_large());
-    let is_all_refused = streak > 0 && streak + held == fates.len();
-    if held < fates.len() {
-        retry.max_batch = None;
+    fn in_smaller_batch(&mut self, attempt: &Attempt) -> Directive {
+        self.max_batch = Some(attempt.batch_records.div_ceil(PARTS));
+        AT_ONCE
     }
-    retry.state = match () {
-        () if fates.is_empty() => retry.state,
-        // Independent statements would each cost the server a full document's size.
-        () if is_document_full && held == 0 => State::Unfolded { streak: 0 },
-        () if is_all_refused && !is_document_full => State::Unfolded {
-            streak: retry.streak() + streak,
-        },
-        () if held > 0 => State::Shortened {
-            records: held.div_ceil(2),
-        },
-        () => State::Clear,
-    };
-    Decision {
-        fates,
-        retry,
-        next: AT_ONCE,
-        blame,
-    }
-}
 
-/// Starts or continues the trial of the records that have just failed with an unknown error.
-/// `wait` is the least time that it takes. It is `None` for a code that has lately refused a record,
-/// and the rounds then have no pause either.
-fn after_round(
-    decision: &mut Decision,
-    failure: &Arc<Failure>,
-    attempt: &Attempt,
-    wait: Option<Duration>,
-) -> Next {
-    let (code, retry) = (failure.code, &mut decision.retry);
-    let fails_alike = |outcome: &&Outcome| outcome.failure().is_some_and(|f| f.code == code);
-    let open = &attempt.outcomes[decision.fates.len()..];
-    let earlier = retry.trial().filter(|trial| trial.code == code);
-    let mut trial = Trial {
-        code,
-        records: open.iter().take_while(fails_alike).count(),
-        since: earlier.map_or(attempt.now, |trial| trial.since),
-        rounds: match (earlier, attempt.control) {
-            (Some(trial), Some(Ok(()))) => trial.rounds.saturating_add(1),
+    fn after_miss(&mut self, attempt: &Attempt, may_have_landed: bool) -> Directive {
+        self.misses += 1;
+        self.may_have_landed |= may_have_landed;
+        // With no further records, the next read shows if the write has landed after all.
+        self.max_run = Some(attempt.records - attempt.report.outcomes.len());
+        if self.statements == Statements::Independent {
+            (self.statements, self.refusals) = (Statements::InTurn, 0);
+        }
+        if self.is_contended() {
+            self.in_smaller_batch(attempt);
+        }
+        if self.misses >= MANY_MISSES {
+            return Directive::BackOff(Cause::OtherWriters);
+        }
+        AT_ONCE
+    }
+
+    fn interrupt_trial(&mut self) {
+        if let Some(trial) = &mut self.trial {
+            trial.rounds = 0;
+        }
+    }
+
+    /// Another code starts another trial.
+    fn continue_trial(
+        &mut self,
+        failure: &Failure,
+        records: usize,
+        attempt: &Attempt,
+    ) -> &mut Trial {
+        (self.statements, self.max_run) = (Statements::Independent, Some(records));
+        self.trial.take_if(|trial| trial.code != failure.code);
+        let trial = self.trial.get_or_insert(Trial {
+            code: failure.code,
+            document: 0,
+            needs_control: true,
+            since: attempt.now,
+            rounds: 0,
+        });
+        trial.document = attempt.report.document;
+        trial
+    }
+
+    /// A race or a stale read can cause an error that is otherwise permanent.
+    fn refuse_if_repeated(
+        &mut self,
+        failure: &Arc<Failure>,
+        records: usize,
+        attempt: &Attempt,
+    ) -> Directive {
+        if self.trial.is_some_and(|trial| trial.code == failure.code) {
+            return self.refuse(records, failure);
+        }
+        let is_other_error = self.trial.is_some();
+        self.continue_trial(failure, records, attempt).needs_control = false;
+        if is_other_error {
+            return Directive::BackOff(Cause::Server(failure.detail.clone()));
+        }
+        AT_ONCE
+    }
+
+    /// `wait` is the least time that the trial takes.
+    fn after_round(
+        &mut self,
+        failure: &Arc<Failure>,
+        records: usize,
+        attempt: &Attempt,
+        wait: Option<Duration>,
+    ) -> Directive {
+        let is_repeat = self.trial.is_some_and(|trial| trial.code == failure.code);
+        let trial = self.continue_trial(failure, records, attempt);
+        trial.rounds = match attempt.control {
+            Some(Ok(())) if is_repeat => trial.rounds.saturating_add(1),
             _ => 0,
-        },
-        streak: retry.streak(),
-    };
-    retry.state = State::OnTrial(trial);
+        };
+        let is_over =
+            trial.rounds >= ROUNDS && attempt.now - trial.since >= wait.unwrap_or_default();
+        if let Some(Err(error)) = attempt.control {
+            Directive::BackOff(Cause::Server(error.clone()))
+        } else if !is_over {
+            wait.map_or(AT_ONCE, |_| Directive::Retry(ROUND_PAUSE))
+        } else if attempt.refusable == 0 {
+            Directive::BackOff(Cause::RefusalLimit(failure.clone()))
+        } else if failure.may_be_shared {
+            self.max_batch = Some(1);
+            AT_ONCE
+        } else if attempt.refusable < records {
+            self.max_run = Some(records - attempt.refusable);
+            Directive::Refuse(attempt.refusable, failure.clone())
+        } else {
+            self.refuse(records, failure)
+        }
+    }
 
-    if let Some(Err(error)) = attempt.control {
-        return Next::BackOff(Trouble::Server(error.clone()));
-    } else if trial.rounds < ROUNDS || attempt.now - trial.since < wait.unwrap_or_default() {
-        return wait.map_or(AT_ONCE, |_| Next::After(ROUND_PAUSE));
-    } else if failure.may_be_shared && attempt.refusable > 0 {
-        retry.max_batch = Some(1);
-        return AT_ONCE;
+    fn refuse(&mut self, records: usize, failure: &Arc<Failure>) -> Directive {
+        let refusals = self.refusals + records;
+        let statements = if refusals < MANY_REFUSALS {
+            Statements::InTurn
+        } else {
+            Statements::Independent
+        };
+        *self = Self {
+            statements,
+            refusals,
+            ..Self::default()
+        };
+        Directive::Refuse(records, failure.clone())
     }
-    let refused = trial.records.min(attempt.refusable);
-    if refused > 0 {
-        (decision.fates).extend(vec![Fate::Refused(failure.clone()); refused]);
-        decision.blame = Some((code, Blame::Record));
-        (retry.max_batch, retry.doubt) = (None, None);
-    }
-    (trial.records, trial.streak) = (trial.records - refused, trial.streak + refused);
-    if trial.records > 0 {
-        retry.state = State::OnTrial(trial);
-        return Next::BackOff(Trouble::RefusalLimit(failure.clone()));
-    }
-    retry.state = State::Unfolded {
-        streak: trial.streak,
-    };
-    AT_ONCE
 }

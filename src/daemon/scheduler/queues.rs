@@ -9,16 +9,15 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tracing::{debug, warn};
 
-use super::blame::{Blame, Blames};
+use super::codes::{Codes, Fault};
 use super::job::Job;
-use super::policy::{Attempt, Control, Fate, Next, Retry, Trouble, decide};
-use super::ready::{Ready, ReadyKeys};
-use super::run::Run;
+use super::key_queue::KeyQueue;
+use super::policy::{Attempt, Cause, Control, Directive, Trial};
 use crate::backoff::Backoff;
 use crate::daemon::WorkerSettings;
 use crate::daemon::telemetry::Metrics;
 use crate::merge::{Key, Reason, Rules};
-use crate::store::{Batch, Outcome, Report};
+use crate::store::{Batch, Failure, Outcome, Report, Rest, Statements};
 
 const MAX_WRITE_WEIGHT: usize = 2 << 20;
 
@@ -29,75 +28,56 @@ pub struct Queues {
     keys: HashMap<Key, KeyQueue>,
     ready: ReadyKeys,
     waiting: BTreeMap<Instant, Vec<Ready>>,
-    blames: Blames,
-    next_write: u64,
+    codes: Codes,
     all_were_new: bool,
-}
-
-#[derive(Default)]
-struct KeyQueue {
-    /// The key's jobs that are not in a write.
-    jobs: VecDeque<Job>,
-    /// `None` until one of its writes fails.
-    setback: Option<Box<Setback>>,
-}
-
-#[derive(Default)]
-struct Setback {
-    retry: Retry,
-    /// Why it backs off now.
-    trouble: Option<Trouble>,
-    /// How often it has backed off since one of its records was settled.
-    failures: u32,
-    /// The records that had to wait after its last write.
-    held: usize,
 }
 
 /// A batch that is under way.
 pub struct Write {
-    pub number: u64,
     pub started: Instant,
     /// The keys that are on trial. If there are any, the write needs a control.
-    pub suspects: Vec<Key>,
-    runs: Vec<Run>,
+    pub on_trial: Vec<Key>,
+    parts: Vec<Part>,
     records: usize,
+}
+
+/// One key's jobs in a write.
+struct Part {
+    key: Key,
+    jobs: VecDeque<Job>,
+    statements: Statements,
 }
 
 impl Queues {
     pub fn new(settings: WorkerSettings, rules: Rules, metrics: Arc<Metrics>) -> Self {
         Self {
-            blames: Blames::default(),
             settings,
             rules,
             metrics,
             keys: HashMap::new(),
             ready: ReadyKeys::default(),
             waiting: BTreeMap::new(),
-            next_write: 0,
+            codes: Codes::default(),
             all_were_new: false,
         }
     }
 
     pub fn add(&mut self, jobs: Vec<Job>) {
         for job in jobs {
-            match self.keys.entry(job.record.key.clone()) {
-                Entry::Occupied(queue) => {
-                    let jobs = &mut queue.into_mut().jobs;
-                    // The key's backoff was for a lost channel's job, and must not delay this one.
-                    if jobs.front().is_some_and(Job::is_abandoned) {
-                        let waiting = std::mem::take(&mut self.waiting);
-                        self.ready.extend(waiting.into_values().flatten());
-                    }
-                    jobs.push_back(job);
+            let queue = match self.keys.entry(job.record.key.clone()) {
+                Entry::Occupied(entry) => entry.into_mut(),
+                Entry::Vacant(entry) => {
+                    self.ready.push((job.input, entry.key().clone()));
+                    entry.insert(KeyQueue::default())
                 }
-                Entry::Vacant(place) => {
-                    self.ready.extend([(job.input, place.key().clone())]);
-                    place.insert(KeyQueue {
-                        jobs: [job].into(),
-                        setback: None,
-                    });
+            };
+            // The key's backoff was for a lost channel's job, and must not delay this one.
+            if queue.jobs.front().is_some_and(Job::is_abandoned) {
+                for key in std::mem::take(&mut self.waiting).into_values().flatten() {
+                    self.ready.push(key);
                 }
             }
+            queue.jobs.push_back(job);
         }
     }
 
@@ -109,7 +89,9 @@ impl Queues {
         while let Some(due) = self.waiting.first_entry()
             && *due.key() <= Instant::now()
         {
-            self.ready.extend(due.remove());
+            for key in due.remove() {
+                self.ready.push(key);
+            }
         }
     }
 
@@ -120,9 +102,13 @@ impl Queues {
 
     /// Takes ready keys until the batch is full.
     pub fn next_write(&mut self, may_refuse: bool, is_far: bool) -> Option<(Write, Batch)> {
-        let started = Instant::now();
-        let (mut runs, mut changes, mut suspects) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut records, mut weight, mut limit) = (0, 0, self.settings.batch_size(is_far));
+        let mut write = Write {
+            started: Instant::now(),
+            on_trial: Vec::new(),
+            parts: Vec::new(),
+            records: 0,
+        };
+        let (mut runs, mut weight, mut limit) = (Vec::new(), 0, self.settings.batch_size(is_far));
         while let Some((input, key)) = self.ready.pop() {
             let Some(queue) = self.keys.get_mut(&key) else {
                 continue;
@@ -131,211 +117,232 @@ impl Queues {
                 self.keys.remove(&key);
                 continue;
             }
-            let fresh = Retry::default();
-            let retry = (queue.setback.as_ref()).map_or(&fresh, |setback| &setback.retry);
-            let limits = retry.limits();
-            if records >= limit.min(limits.max_batch) || weight >= MAX_WRITE_WEIGHT {
+            let with_key = limit.min(queue.max_batch());
+            if write.records >= with_key || weight >= MAX_WRITE_WEIGHT {
                 self.ready.put_back((input, key));
                 break;
             }
-            suspects.extend(retry.trial().map(|_| key.clone()));
-            limit = limit.min(limits.max_batch);
-            let how = (limits.max_run.min(limit - records), limits.statements);
-            let folding = (&self.rules, may_refuse);
-            let run = Run::take(key, &mut queue.jobs, how, folding, &mut changes);
-            records += run.jobs.len();
-            weight += run
-                .jobs
-                .iter()
-                .map(|job| job.record.weight())
-                .sum::<usize>();
+            limit = with_key;
+            if queue.needs_control() {
+                write.on_trial.push(key.clone());
+            }
+            let (jobs, run) = queue.take(limit - write.records, may_refuse, &self.rules);
+            write.records += jobs.len();
+            weight += jobs.iter().map(|job| job.weight).sum::<usize>();
+            let statements = run.statements;
+            write.parts.push(Part {
+                key,
+                jobs,
+                statements,
+            });
             runs.push(run);
         }
         if runs.is_empty() {
             return None;
         }
-        self.metrics.batch_size.observe(records as f64);
-        let batch = Batch {
-            expects_new_keys: self.all_were_new && changes.len() == runs.len(),
-            is_single_record: records == 1,
-            changes,
-        };
-        let number = self.next_write;
-        self.next_write += 1;
-        let write = Write {
-            number,
-            started,
-            suspects,
-            runs,
-            records,
-        };
-        Some((write, batch))
+        self.metrics.batch_size.observe(write.records as f64);
+        let expects_new_keys = self.all_were_new;
+        Some((
+            write,
+            Batch {
+                runs,
+                expects_new_keys,
+            },
+        ))
     }
 
     /// Settles what the report allows, and puts each key that still has records back.
     pub fn finish(&mut self, write: Write, report: Report, control: Option<Control>) {
         let now = Instant::now();
-        (self.metrics.write_seconds).observe((now - write.started).as_secs_f64());
+        self.metrics
+            .write_seconds
+            .observe((now - write.started).as_secs_f64());
         self.metrics.races.inc_by(report.races);
-        let mut outcomes = report.outcomes.as_slice();
-        if (outcomes.iter()).any(|o| matches!(o, Outcome::Inserted | Outcome::Updated)) {
-            self.blames.note_change(write.started);
+        let has_failed = report
+            .runs
+            .iter()
+            .any(|run| matches!(run.rest, Rest::Failed { .. }));
+        self.metrics.retries.inc_by(has_failed.into());
+        let mut outcomes = report.runs.iter().flat_map(|run| &run.outcomes);
+        if outcomes.any(|outcome| matches!(outcome, Outcome::Inserted | Outcome::Updated)) {
+            self.codes.note_change(write.started);
         }
-        self.all_were_new = outcomes.iter().all(|o| matches!(o, Outcome::Inserted));
+        self.all_were_new = report
+            .runs
+            .iter()
+            .all(|run| run.outcomes.first() == Some(&Outcome::Inserted));
         debug!(records = write.records, "batch written");
 
         // Keys that failed alike wait alike, so that they share their next write too.
-        let (mut delays, mut has_retries) = (HashMap::new(), false);
-        for mut run in write.runs {
-            let changes = if run.is_folded { 1 } else { run.jobs.len() };
-            let theirs = outcomes.split_off(..changes).unwrap_or_default();
-            debug_assert_eq!(theirs.len(), changes, "each change has an outcome");
-            let Some(mut queue) = self.keys.remove(&run.key) else {
+        let mut delays = HashMap::new();
+        for (mut part, report) in write.parts.into_iter().zip(&report.runs) {
+            let Some(mut queue) = self.keys.remove(&part.key) else {
                 continue;
             };
-            let stored = theirs.iter().take_while(|outcome| outcome.is_stored());
-            let per_change = if run.is_folded { run.jobs.len() } else { 1 };
-            stored
-                .clone()
-                .for_each(|o| self.count(o, per_change as u64));
-            let mut delay = Duration::ZERO;
-            if queue.setback.is_none() && stored.count() == changes {
-                run.jobs.drain(..).for_each(|job| job.settle(Ok(())));
-            } else {
-                let each = theirs
-                    .iter()
-                    .flat_map(|o| std::iter::repeat_n(o.clone(), per_change));
-                let setback = queue.setback.get_or_insert_default();
-                let attempt = Attempt {
-                    outcomes: &Vec::from_iter(each),
-                    is_folded: run.is_folded,
-                    batch_records: write.records,
-                    control: control.as_ref(),
-                    refusable: self.refusable(&setback.retry, &run, now),
-                    now,
-                };
-                let next = self.settle(&mut run, &mut setback.retry, &attempt);
-                if run.jobs.len() < attempt.outcomes.len() {
-                    setback.failures = 0;
+            let records = part.jobs.len();
+            let settled = part.jobs.drain(..report.outcomes.len().min(records));
+            for (job, outcome) in settled.zip(&report.outcomes) {
+                self.settle(job, outcome, queue.may_have_landed());
+            }
+            let trial = queue.trial().filter(|trial| trial.needs_control);
+            let attempt = Attempt {
+                report,
+                records,
+                batch_records: write.records,
+                was_together: part.statements == Statements::Together,
+                control: control.as_ref(),
+                refusable: trial.map_or(0, |trial| self.refusable(&part.jobs, trial, now)),
+                now,
+            };
+            let delay = match queue.decide(&attempt, &mut self.codes, &self.settings) {
+                Directive::Retry(delay) => {
+                    log_new_trial(&part.key, &queue, &attempt, delay);
+                    delay
                 }
-                (delay, setback.trouble) = match next {
-                    Next::After(delay) => (delay, None),
-                    Next::BackOff(trouble) => {
-                        setback.failures += 1;
-                        let shared = delays.entry(setback.failures);
-                        let delay = *shared.or_insert_with_key(|count| Backoff::after(*count));
-                        (delay, Some(trouble))
-                    }
-                };
-                let left = run.jobs.len() + queue.jobs.len();
-                setback.held = if delay.is_zero() { 0 } else { left };
-                has_retries |= !run.jobs.is_empty();
-            }
-            for mut job in run.jobs.into_iter().rev() {
-                job.may_have_landed = true;
-                queue.jobs.push_front(job);
-            }
-            let Some(ready) = queue.jobs.front().map(|job| (job.input, run.key.clone())) else {
+                Directive::BackOff(cause) => {
+                    let backoffs = queue.back_off(cause);
+                    *delays
+                        .entry(backoffs)
+                        .or_insert_with(|| Backoff::after(backoffs))
+                }
+                Directive::Refuse(count, failure) => {
+                    self.refuse(part.jobs.drain(..count), &failure, trial, now);
+                    Duration::ZERO
+                }
+            };
+            queue.put_back(part.jobs, !delay.is_zero());
+            let Some(ready) = queue.jobs.front().map(|job| (job.input, part.key.clone())) else {
                 continue;
             };
-            match delay.is_zero() {
-                true => self.ready.extend([ready]),
-                false => self.waiting.entry(now + delay).or_default().push(ready),
+            if delay.is_zero() {
+                self.ready.push(ready);
+            } else {
+                self.waiting.entry(now + delay).or_default().push(ready);
             }
-            self.keys.insert(run.key, queue);
+            self.keys.insert(part.key, queue);
         }
-        self.metrics.retries.inc_by(has_retries.into());
+    }
+
+    /// A record that a read shows to be stored counts as an update if our own write may have done it.
+    fn settle(&self, job: Job, outcome: &Outcome, may_have_landed: bool) {
+        match outcome {
+            Outcome::Inserted => self.metrics.inserted.inc(),
+            Outcome::Unchanged if !may_have_landed => self.metrics.unchanged.inc(),
+            Outcome::Updated | Outcome::Unchanged => self.metrics.updated.inc(),
+            Outcome::Refused(why) => return job.settle(Err(Reason::Refused.because(why))),
+        }
+        job.settle(Ok(()));
     }
 
     /// The limit on refusals counts messages, so further records of a rejected one are free.
-    fn refusable(&self, retry: &Retry, run: &Run, now: Instant) -> usize {
-        let left = (retry.trial()).map_or(0, |trial| self.blames.refusals_left(trial.since, now));
+    fn refusable(&self, jobs: &VecDeque<Job>, trial: Trial, now: Instant) -> usize {
+        let left = self.codes.refusals_left(trial.since, now);
         let (mut messages, mut last) = (0, None);
-        let is_within = |job: &'_ &Job| {
+        for (index, job) in jobs.iter().enumerate() {
             let is_new = last.replace(job.message_id()) != Some(job.message_id());
             messages += usize::from(is_new && !job.is_of_rejected_message());
-            messages <= left
-        };
-        run.jobs.iter().take_while(is_within).count()
+            if messages > left {
+                return index;
+            }
+        }
+        jobs.len()
     }
 
-    /// Carries out the policy's decision. The jobs that are held stay in the run.
-    fn settle(&mut self, run: &mut Run, retry: &mut Retry, attempt: &Attempt) -> Next {
-        let trial = retry.trial();
-        let decision = decide(std::mem::take(retry), attempt, &self.blames, &self.settings);
-        *retry = decision.retry;
-        if let Some((code, blame)) = decision.blame {
-            self.blames.set(code, blame, attempt.now);
-        }
-        let is_trial_over = matches!(decision.blame, Some((_, Blame::Record)));
-        let fates = (decision.fates.into_iter()).chain(std::iter::repeat(Fate::Held));
-        for (job, fate) in std::mem::take(&mut run.jobs).into_iter().zip(fates) {
-            match fate {
-                Fate::Stored => job.settle(Ok(())),
-                Fate::Held => run.jobs.push_back(job),
-                Fate::Refused(failure) => {
-                    if let Some(trial) = trial.filter(|_| is_trial_over)
-                        && !job.is_of_rejected_message()
-                    {
-                        self.blames.note_refusal(trial.since, attempt.now);
-                    }
-                    job.settle(Err(Reason::Refused.because(&failure.detail)));
+    fn refuse(
+        &mut self,
+        jobs: impl Iterator<Item = Job>,
+        failure: &Failure,
+        trial: Option<Trial>,
+        now: Instant,
+    ) {
+        for job in jobs {
+            if let Some(trial) = trial {
+                self.codes.set(failure.code, Fault::Record, now);
+                if !job.is_of_rejected_message() {
+                    self.codes.note_refusal(trial.since, now);
                 }
             }
-        }
-        // Once for each trial that takes its time, after a round has shown that the server works.
-        if retry.trial().is_some_and(|trial| trial.rounds == 1)
-            && matches!(decision.next, Next::After(delay) if !delay.is_zero())
-            && let Some(failure) = attempt.outcomes.first().and_then(Outcome::failure)
-        {
-            let (key, code, cause) = (run.key.join(", "), failure.code, &failure.detail);
-            warn!(key, code, cause, "a record waits on an unknown error");
-        }
-        decision.next
-    }
-
-    /// A record that was folded into another's insert counts as an update.
-    fn count(&self, outcome: &Outcome, records: u64) {
-        match outcome {
-            Outcome::Unchanged => self.metrics.unchanged.inc_by(records),
-            Outcome::Inserted => {
-                self.metrics.inserted.inc();
-                self.metrics.updated.inc_by(records - 1);
-            }
-            _ => self.metrics.updated.inc_by(records),
+            job.settle(Err(Reason::Refused.because(&failure.detail)));
         }
     }
 
     pub fn export_waiting(&self) {
-        let setbacks = self.keys.values().filter_map(|q| q.setback.as_ref());
-        (self.metrics.waiting).set(setbacks.map(|setback| setback.held as i64).sum());
+        let waiting: usize = self.keys.values().map(KeyQueue::waiting).sum();
+        self.metrics.waiting.set(waiting as i64);
     }
 
     /// Why records are held with no end in sight, if any are. A fault of the server comes first.
-    pub fn trouble(&self) -> Option<String> {
-        let troubles = (self.keys.iter())
-            .filter_map(|(key, queue)| Some((key, queue.setback.as_ref()?.trouble.as_ref()?)));
-        let is_limit = |trouble: &Trouble| matches!(trouble, Trouble::RefusalLimit(_));
-        let first = troubles.min_by_key(|(key, trouble)| (is_limit(trouble), *key));
-        Some(match first? {
-            (_, Trouble::Server(error)) => error.clone(),
-            (key, Trouble::RefusalLimit(failure)) => format!(
-                "the record for {:?} is held, since many records fail alike and no other is being \
+    pub fn why_held(&self) -> Option<String> {
+        let causes = self
+            .keys
+            .iter()
+            .filter_map(|(key, queue)| Some((key, queue.cause()?)));
+        let (key, cause) =
+            causes.min_by_key(|(key, cause)| (!matches!(cause, Cause::Server(_)), *key))?;
+        let key = key.join(", ");
+        Some(match cause {
+            Cause::Server(error) => error.clone(),
+            Cause::OtherWriters => {
+                format!(
+                    "the record for {key:?} is held, since other writers keep changing its fields"
+                )
+            }
+            Cause::RefusalLimit(failure) => format!(
+                "the record for {key:?} is held, since many records fail alike and no other is being \
                  written; if the fault is theirs, add {} to worker.permanent_codes: {:?}",
-                key.join(", "),
-                failure.code,
-                failure.detail,
+                failure.code, failure.detail,
             ),
         })
     }
 }
 
-impl KeyQueue {
-    /// Drops the leading jobs of lost channels, and says whether any job is left.
-    fn drop_abandoned(&mut self) -> bool {
-        while self.jobs.pop_front_if(|job| job.is_abandoned()).is_some() {
-            self.setback = None;
+/// Once for each trial that takes its time, after a round has shown that the server works.
+fn log_new_trial(key: &Key, queue: &KeyQueue, attempt: &Attempt, delay: Duration) {
+    if let Rest::Failed { failure, .. } = &attempt.report.rest
+        && queue.trial().is_some_and(|trial| trial.rounds == 1)
+        && !delay.is_zero()
+    {
+        let (key, code, cause) = (key.join(", "), failure.code, &failure.detail);
+        warn!(key, code, cause, "a record waits on an unknown error");
+    }
+}
+
+/// A key, with the input of its first record.
+type Ready = (usize, Key);
+
+/// Each input has a line of its own and the lines take turns, so a backlog delays only its input.
+#[derive(Default)]
+struct ReadyKeys {
+    lines: Vec<VecDeque<Key>>,
+    turn: usize,
+}
+
+impl ReadyKeys {
+    fn len(&self) -> usize {
+        self.lines.iter().map(VecDeque::len).sum()
+    }
+
+    fn push(&mut self, (input, key): Ready) {
+        if self.lines.len() <= input {
+            self.lines.resize_with(input + 1, VecDeque::new);
         }
-        !self.jobs.is_empty()
+        self.lines[input].push_back(key);
+    }
+
+    fn pop(&mut self) -> Option<Ready> {
+        for step in 0..self.lines.len() {
+            let input = (self.turn + step) % self.lines.len();
+            if let Some(key) = self.lines[input].pop_front() {
+                self.turn = input + 1;
+                return Some((input, key));
+            }
+        }
+        None
+    }
+
+    /// Undoes the last `pop`.
+    fn put_back(&mut self, (input, key): Ready) {
+        self.lines[input].push_front(key);
+        self.turn = input;
     }
 }

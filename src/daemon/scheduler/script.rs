@@ -5,14 +5,15 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use fastrand::Rng;
-use mongodb::bson::RawBson;
+use mongodb::bson::{RawBsonRef, RawDocumentBuf};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
 use super::{Control, Scheduler, Submission, Verdict, Writer};
-use crate::merge::tests::Company;
+use crate::merge::document::entries;
+use crate::merge::tests::written;
 use crate::merge::{Key, Record, Rules};
-use crate::store::{Batch, Class, Failure, Outcome, Report};
+use crate::store::{Batch, Class, Failure, Outcome, Report, Run, RunReport, Statements};
 
 /// The code with which it fails a record that has the source `odd`.
 pub const ODD_CODE: i32 = 987_654;
@@ -42,23 +43,26 @@ pub struct Script {
     /// The share of the writes that end somewhere, lose their reply or are slow.
     pub outage_share: f64,
     pub may_refuse: bool,
-    pub documents: HashMap<Key, Company>,
+    pub documents: HashMap<Key, RawDocumentBuf>,
     under_way: HashSet<Key>,
     pub writes: usize,
     commands: usize,
 }
 
-pub fn has_source(value: Option<&RawBson>, source: &str) -> bool {
-    let entries = value.and_then(RawBson::as_array).into_iter().flatten();
-    (entries.flatten()).any(|entry| entry.as_str() == Some(source))
+pub fn has_source(list: Option<RawBsonRef>, source: &str) -> bool {
+    list.into_iter()
+        .flat_map(entries)
+        .any(|entry| entry.as_str() == Some(source))
 }
 
-fn mentions(record: &Record, source: &str) -> bool {
-    has_source(record.update(Rules::SOURCE_ROW).map(|u| &u.value), source)
+fn mention(records: &[Arc<Record>], source: &str) -> bool {
+    records
+        .iter()
+        .any(|record| has_source(record.value(Rules::SOURCE_ROW), source))
 }
 
-fn failed(class: Class, code: i32) -> Outcome {
-    Outcome::Failed(Failure::new(class, code, "scripted").into())
+fn failure(class: Class, code: i32) -> Failure {
+    Failure::new(class, code, "scripted")
 }
 
 impl Script {
@@ -90,53 +94,84 @@ impl Script {
         }
     }
 
-    fn apply(&mut self, record: &Record) -> Outcome {
+    /// One statement.
+    fn apply(&mut self, records: &[Arc<Record>]) -> Result<(), Failure> {
         if self.strikes(false) {
-            return failed(Class::Unknown, self.code);
+            return Err(failure(Class::Unknown, self.code));
         } else if self.random.f64() < self.outage_share / 4.0 {
-            return failed(Class::Server, 112);
-        } else if mentions(record, "refused") {
-            return failed(Class::Permanent, 121);
-        } else if mentions(record, "odd") {
-            return failed(Class::Unknown, ODD_CODE);
+            return Err(failure(Class::Server, 112));
+        } else if mention(records, "refused") {
+            return Err(failure(Class::Permanent, 121));
+        } else if mention(records, "odd") {
+            return Err(failure(Class::Unknown, ODD_CODE));
         }
-        let old = self.documents.remove(&record.key);
-        let new = (old.unwrap_or(Company::new(&self.rules))).after([record], &self.rules);
-        self.documents.insert(record.key.clone(), new);
-        Outcome::Updated
+        let key = &records[0].key;
+        let records: Vec<&Record> = records.iter().map(AsRef::as_ref).collect();
+        let after = written(self.documents.get(key), &records, &self.rules);
+        self.documents.insert(key.clone(), after);
+        Ok(())
     }
 
-    fn answer(&mut self, batch: &Batch) -> Vec<Outcome> {
-        let (count, is_alone) = (batch.changes.len(), usize::from(batch.is_single_record));
+    fn answer_run(&mut self, run: &Run) -> RunReport {
+        let count = run.records.len();
+        let (step, known) = match run.statements {
+            Statements::Together => (count, count),
+            Statements::InTurn => (1, count),
+            Statements::Independent => (1, 1),
+        };
+        let mut report = RunReport {
+            outcomes: vec![Outcome::Updated; known],
+            // Enough to tell whether it has changed, since each record has a source of its own.
+            document: self
+                .documents
+                .get(&run.records[0].key)
+                .map_or(0, |stored| stored.as_bytes().len() as u64),
+            ..RunReport::default()
+        };
+        for start in (0..count).step_by(step) {
+            let records = start..start + step;
+            if self.random.f64() < self.outage_share / 4.0 {
+                report.miss(start, true);
+            } else if let Err(failure) = self.apply(&run.records[records.clone()]) {
+                report.fail(records, failure.into());
+            } else {
+                continue;
+            }
+            if run.statements != Statements::Independent {
+                break;
+            }
+        }
+        report
+    }
+
+    fn answer(&mut self, batch: &Batch) -> Report {
+        let alone_or_not = |alone| {
+            if batch.is_single_record() {
+                alone
+            } else {
+                Class::Batch
+            }
+        };
         self.commands += 1;
-        if batch.changes.iter().any(|c| mentions(&c.record, "huge")) {
-            return vec![failed([Class::Batch, Class::Permanent][is_alone], 10334); count];
-        } else if batch.changes.iter().any(|c| mentions(&c.record, "poison")) {
-            return vec![failed([Class::Batch, Class::Unknown][is_alone], ODD_CODE); count];
+        if batch.runs.iter().any(|run| mention(&run.records, "huge")) {
+            return Report::of_failure(batch, failure(alone_or_not(Class::Permanent), 10334));
+        } else if batch.runs.iter().any(|run| mention(&run.records, "poison")) {
+            return Report::of_failure(batch, failure(alone_or_not(Class::Unknown), ODD_CODE));
         }
         let is_cut = self.random.f64() < self.outage_share;
         let end = if is_cut {
-            self.random.usize(..=2 * count)
+            self.random.usize(..=2 * batch.runs.len())
         } else {
-            count
+            usize::MAX
         };
-        let (mut outcomes, mut has_ordered_error) = (Vec::new(), false);
-        for of_key in (batch.changes).chunk_by(|a, b| a.record.key == b.record.key) {
-            let is_ordered = of_key.len() > 1 && !of_key[0].is_independent;
-            for change in of_key {
-                let outcome = match () {
-                    () if is_ordered && has_ordered_error => Outcome::Deferred,
-                    () if outcomes.len() >= end => failed(Class::Server, 11602),
-                    () => self.apply(&change.record),
-                };
-                has_ordered_error |= is_ordered && !outcome.is_stored();
-                outcomes.push(outcome);
-            }
+        let mut report = Report::of_failure(batch, failure(Class::Server, 11602));
+        for (report, run) in report.runs.iter_mut().zip(&batch.runs).take(end) {
+            *report = self.answer_run(run);
         }
         match self.random.u8(..3) {
-            0 if is_cut => vec![failed(Class::Server, 0); count],
-            1 if is_cut => vec![failed([Class::Batch, Class::Server][is_alone], 50); count],
-            _ => outcomes,
+            0 if is_cut => Report::of_failure(batch, failure(Class::Server, 0)),
+            1 if is_cut => Report::of_failure(batch, failure(alone_or_not(Class::Server), 50)),
+            _ => report,
         }
     }
 }
@@ -172,7 +207,11 @@ impl Writer for Arc<Mutex<Script>> {
     }
 
     async fn write(&self, batch: Batch) -> Report {
-        let keys: HashSet<_> = batch.changes.iter().map(|c| c.record.key.clone()).collect();
+        let keys: HashSet<_> = batch
+            .runs
+            .iter()
+            .map(|run| run.records[0].key.clone())
+            .collect();
         let delay = {
             let mut script = self.lock().unwrap();
             assert!(
@@ -187,19 +226,16 @@ impl Writer for Arc<Mutex<Script>> {
         sleep(Duration::from_millis(delay)).await;
         let mut script = self.lock().unwrap();
         script.under_way.retain(|key| !keys.contains(key));
-        Report {
-            outcomes: script.answer(&batch),
-            races: 0,
-        }
+        script.answer(&batch)
     }
 
     async fn control(&self, _: &[Key]) -> Control {
         sleep(Duration::from_millis(5)).await;
         let mut script = self.lock().unwrap();
         script.commands += 1;
-        match script.strikes(true) {
-            true => Err("the control failed".into()),
-            false => Ok(()),
+        if script.strikes(true) {
+            return Err("the control failed".into());
         }
+        Ok(())
     }
 }

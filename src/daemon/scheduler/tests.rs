@@ -4,16 +4,15 @@ use std::sync::{Mutex, MutexGuard};
 
 use fastrand::Rng;
 use futures_util::future::join_all;
-use mongodb::bson::{DateTime, RawArrayBuf, RawBson, rawbson};
+use mongodb::bson::{DateTime, rawbson};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::script::{ODD_CODE, Pattern, Script, has_source};
 use super::*;
 use crate::daemon::telemetry::Health;
-use crate::merge::order::Ordered;
-use crate::merge::tests::{Company, rules};
-use crate::merge::{Reason, Record};
+use crate::merge::tests::{after, comparable, rules};
+use crate::merge::{Reason, Record, Rule, Update};
 
 const STUCK_AFTER: Duration = Duration::from_secs(30);
 const MOMENT: Duration = Duration::from_secs(1);
@@ -32,7 +31,7 @@ impl Rig {
         let merge = json!({
             "a": "newest", "b": "union", "c": "first", "d": number("min"), "e": number("max"),
         });
-        let rules = rules(json!({"merge": merge, "keep": "f"}));
+        let rules = rules(json!({"merge": merge}));
         let script = Script::new(&rules, seed);
         let mut health = Health::default();
         let (metrics, writes) = (Metrics::new(&[]).unwrap().into(), health.holding("writes"));
@@ -57,7 +56,10 @@ impl Rig {
 
     fn record(&self, name: &str, source: &str, stamp: Option<i64>) -> Record {
         let observed_at = stamp.map(DateTime::from_millis);
-        let update = |row| self.rules.update(row, rawbson!([source]), observed_at);
+        let update = |row| Update {
+            row,
+            value: rawbson!([source]),
+        };
         Record {
             key: [name.into()].into(),
             observed_at,
@@ -72,13 +74,14 @@ impl Rig {
         let mut record = self.record(&random.u8(..5).to_string(), source, stamp);
         for (row, field) in self.rules.table.iter().enumerate().skip(2) {
             let number = random.i32(0..9);
-            let value = if field.rule.collects() {
+            let value = if field.rule == Rule::Union {
                 rawbson!([number])
             } else {
                 number.into()
             };
-            let update = self.rules.update(row, value, record.observed_at);
-            record.updates.extend(random.bool().then_some(update));
+            if random.bool() {
+                record.set(row, value);
+            }
         }
         record
     }
@@ -93,7 +96,10 @@ impl Rig {
 
     fn holds(&self, key: &[String], source: &str) -> bool {
         let script = self.script();
-        let sources = (script.documents.get(key)).and_then(|c| c.0[Rules::SOURCE_ROW].0.as_ref());
+        let sources = script
+            .documents
+            .get(key)
+            .and_then(|stored| stored.get("source").unwrap());
         has_source(sources, source)
     }
 }
@@ -101,17 +107,6 @@ impl Rig {
 async fn is_refused(verdict: &mut Verdict, within: Duration) -> Option<bool> {
     let verdict = timeout(within, verdict).await.ok()?.unwrap();
     Some(verdict.is_err_and(|rejection| rejection.reason == Reason::Refused))
-}
-
-fn with_sorted_lists(mut company: Company) -> Company {
-    for (value, _) in &mut company.0 {
-        if let Some(RawBson::Array(list)) = value {
-            let mut entries: Vec<_> = list.into_iter().flatten().map(Ordered).collect();
-            entries.sort();
-            *value = Some(RawArrayBuf::from_iter(entries.iter().map(|e| e.0)).into());
-        }
-    }
-    company
 }
 
 const PATTERNS: [Pattern; 8] = [
@@ -176,14 +171,12 @@ async fn under_any_faults_only_bad_records_are_refused_and_each_key_keeps_its_or
         for name in (0..5).map(|name| name.to_string()) {
             let theirs = || records.iter().filter(|(record, ..)| record.key[0] == name);
             let good = theirs().filter(|(.., is_bad)| !is_bad).map(|(r, ..)| r);
-            let expected = Company::new(&rig.rules).after(good, &rig.rules);
             let stored = rig.script().documents.remove(&[name.clone()][..]);
-            let mut both = [stored.unwrap_or(Company::new(&rig.rules)), expected];
+            let stored = stored.unwrap_or_else(|| after([], &rig.rules));
             let are_bad = Vec::from_iter(theirs().map(|(.., is_bad)| *is_bad));
-            if are_bad.windows(3).any(|three| three == [true; 3]) {
-                both = both.map(with_sorted_lists);
-            }
-            assert_eq!(both[0], both[1], "seed {seed}");
+            let sorts = are_bad.windows(3).any(|three| three == [true; 3]);
+            let expected = comparable(&after(good, &rig.rules), sorts);
+            assert_eq!(comparable(&stored, sorts), expected, "seed {seed}");
         }
     }
 }
@@ -334,15 +327,15 @@ async fn the_work_of_a_lost_channel_is_not_tried_again() {
 #[tokio::test(start_paused = true)]
 async fn a_hot_name_takes_few_writes_under_a_validator_even_if_it_is_refused() {
     // 128 statements a write, after three single refusals have shown that their order is of no use.
-    for (is_bad, writes) in [(false, 8), (true, 3 + 8)] {
+    // Each refusal must repeat.
+    for (is_bad, writes) in [(false, 8), (true, 2 * (3 + 8))] {
         let rig = Rig::plain();
         rig.script().may_refuse = true;
         let record = |n: i64| {
             let mut record = rig.record("hot", &n.to_string(), Some(n));
-            let refused = rig
-                .rules
-                .update(Rules::SOURCE_ROW, rawbson!(["refused"]), None);
-            is_bad.then(|| record.put(refused));
+            if is_bad {
+                record.set(Rules::SOURCE_ROW, rawbson!(["refused"]));
+            }
             record
         };
         let verdicts = join_all((0..1000).map(|n| rig.submit_all(0, vec![record(n)]))).await;
@@ -364,4 +357,16 @@ async fn a_backlog_on_one_input_holds_up_no_other() {
     let live = rig.submit_all(1, vec![rig.record("live", "1", None)]);
     live.await.unwrap().unwrap();
     assert!(rig.script().documents.len() < 6000);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_message_whose_rest_cannot_be_read_again_is_rejected() {
+    let rig = Rig::plain();
+    let (reply, verdict) = tokio::sync::oneshot::channel();
+    let mut submission = Submission::new(0, 3, false, reply);
+    rig.scheduler
+        .submit_jobs(submission.jobs(vec![rig.record("a", "1", None)], None));
+    let rejection = Reason::Invalid.because("record at index 1");
+    submission.reject_rest(rejection.clone());
+    assert_eq!(verdict.await.unwrap(), Err(rejection));
 }

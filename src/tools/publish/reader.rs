@@ -188,7 +188,7 @@ impl Reader {
 
     /// Encodes the record, and fails if a worker would reject the body.
     fn message(&self, record: Record) -> Result<EncodedRecord, Rejection> {
-        let named = record.naming_its_speakers(&self.worker.rules);
+        let named = record.naming_its_sources(&self.worker.rules);
         let body = self.worker.mapping.to_json(&named, self.dates).to_string();
         let envelope = Envelope::default();
         self.worker.decode(body.as_bytes(), envelope, |_| ())?;
@@ -226,7 +226,7 @@ fn records(
         }]);
     }
     let stamp_of = |row: usize| {
-        let path = rules.table[row].own_stamp()?.as_str();
+        let path = rules.table[row].stamp.as_ref()?.as_str();
         let time = object.at(path).filter(|time| !is_absent(time, None, rules));
         Some(
             time.map(|time| fields::stamp(path, time, rules))
@@ -242,14 +242,13 @@ fn records(
             .transpose()?
             .unwrap_or(first)
             .or(default_stamp);
-        let update = rules.update(update.row, update.value, observed_at);
         match records.iter_mut().find(|r| r.observed_at == observed_at) {
             Some(record) => record.updates.push(update),
             None => records.push(Record {
                 key: whole.key.clone(),
                 observed_at,
                 updates: vec![update],
-                speakers: whole.speakers,
+                sources: whole.sources,
             }),
         }
     }

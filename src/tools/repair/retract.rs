@@ -9,9 +9,9 @@ use mongodb::bson::{Bson, Document, RawDocument, RawDocumentBuf};
 use serde::Serialize;
 use serde_json::Value;
 
+use crate::merge::Retraction;
 use crate::merge::SOURCE;
-use crate::merge::document::{self, entries};
-use crate::merge::sources::Retraction;
+use crate::merge::document::{View, entries};
 use crate::store::Store;
 use crate::tools::repair::{
     self, BATCH_BYTES, BATCH_DOCUMENTS, Backup, Change, Progress, SAMPLES, Step,
@@ -77,13 +77,14 @@ pub async fn retract(
         let next = found.try_next().await?;
         if let Some((company, size)) = &next {
             progress.advance(1);
-            let mut labels = document::get(company, SOURCE).into_iter().flat_map(entries);
-            if retraction.concerns(company) {
+            let view = View::new(company);
+            if retraction.concerns(&view) {
                 ids.push(scan::id_of(company)?);
                 bytes += size;
-            } else if source.said(company).is_none() {
+            } else if source.subdocument(&view).is_none() {
+                let mut labels = view.get(SOURCE).into_iter().flat_map(entries);
                 summary.not_remembered +=
-                    u64::from(labels.any(|l| l.as_str() == Some(&source.name)));
+                    u64::from(labels.any(|label| label.as_str() == Some(&source.name)));
             }
         }
         let is_due = next.is_none() || ids.len() >= BATCH_DOCUMENTS || bytes >= BATCH_BYTES;
@@ -129,16 +130,24 @@ async fn apply_batch(
         let mut steps = Vec::new();
         let mut companies = pin!(scan::whole(store, scan::with_ids(ids)).await?);
         while let Some(before) = companies.try_next().await? {
-            let Some(after) = retraction.apply(&before) else {
+            let view = View::new(&before);
+            let Some(after) = retraction.apply(&view) else {
                 continue;
             };
-            let (id, is_removed) = (scan::id_of(&before)?, retraction.leaves_nothing(&after));
-            let said = retraction.source.said(&before).map(RawDocument::as_bytes);
-            let earlier = copied.insert(scan::id_bytes(&before), said.map(<[u8]>::to_vec));
+            let (id, is_removed) = (
+                scan::id_of(&before)?,
+                retraction.leaves_nothing(&View::new(&after)),
+            );
+            let subdocument = retraction
+                .source
+                .subdocument(&view)
+                .and_then(View::raw)
+                .map(RawDocument::as_bytes);
+            let earlier = copied.insert(scan::id_bytes(&before), subdocument.map(<[u8]>::to_vec));
             if earlier.is_none() {
                 first_reads.push((id.clone(), before.clone()));
             }
-            let is_backed_up = !is_removed && earlier.flatten().as_deref() == said;
+            let is_backed_up = !is_removed && earlier.flatten().as_deref() == subdocument;
             steps.push((id, step(before, after, is_removed, is_backed_up)));
         }
         Ok(steps)
@@ -159,9 +168,10 @@ fn step(
     is_removed: bool,
     is_backed_up: bool,
 ) -> Step {
-    let (replacement, removals) = match is_removed {
-        true => (None, vec![before]),
-        false => (Some((before, after)), Vec::new()),
+    let (replacement, removals) = if is_removed {
+        (None, vec![before])
+    } else {
+        (Some((before, after)), Vec::new())
     };
     Step {
         replacement,
@@ -173,26 +183,29 @@ fn step(
 
 impl Summary {
     /// Counts what the retraction does to this company, if anything.
-    fn add(&mut self, before: &RawDocument, retraction: &Retraction) {
-        let Some(after) = &retraction.apply(before) else {
+    fn add(&mut self, company: &RawDocument, retraction: &Retraction) {
+        let before = &View::new(company);
+        let Some(after) = retraction.apply(before) else {
             return;
         };
+        let after = &View::new(&after);
         let (rules, is_removed) = (retraction.rules, retraction.leaves_nothing(after));
         self.companies += 1;
         let removed = &mut self.companies_removed;
         removed.count += u64::from(is_removed);
         if is_removed && removed.samples.len() < SAMPLES {
-            removed.samples.push(key_of(before, rules));
+            removed.samples.push(key_of(company, rules));
         }
         for field in rules.table.iter().filter(|f| f.differs(before, after)) {
             let summary = self.fields.entry(field.path.to_string()).or_default();
             let (old, new) = (field.value(before), field.value(after));
-            match field.is_gap(new) {
-                true => summary.removed += 1,
-                false => summary.replaced += 1,
+            if field.is_gap(new) {
+                summary.removed += 1;
+            } else {
+                summary.replaced += 1;
             }
             if summary.samples.len() < SAMPLES {
-                let change = Change::new(before, rules, &field.path, old, new);
+                let change = Change::new(company, rules, &field.path, old, new);
                 summary.samples.push(change);
             }
         }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use crate::merge::Rules;
-use crate::merge::document::{entries, get};
+use crate::merge::document::{self, entries, get};
 use crate::merge::order::Ordered;
 use crate::store::to_json;
 use crate::text;
@@ -86,13 +86,7 @@ const MORE: &str = "…";
 
 /// Roughly the bytes that a value takes.
 fn size(value: RawBsonRef) -> usize {
-    16 + match value {
-        RawBsonRef::String(text) => text.len(),
-        RawBsonRef::Array(list) => list.as_bytes().len(),
-        RawBsonRef::Document(fields) => fields.as_bytes().len(),
-        RawBsonRef::Binary(binary) => binary.bytes.len(),
-        _ => 0,
-    }
+    16 + document::size(value)
 }
 
 /// The value as JSON. Of a large one, only the first entries or the small fields.

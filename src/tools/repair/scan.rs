@@ -1,20 +1,16 @@
 //! Reads the collection as a stream.
 
 use futures_util::{Stream, TryStreamExt};
-use mongodb::bson::raw::{CStr, cstr};
 use mongodb::bson::{Bson, Document, RawArrayBuf, RawDocument, RawDocumentBuf, doc};
 use mongodb::options::{Collation, FindOptions, ReadConcern};
 
 use crate::merge::document;
 use crate::mongo::{DefaultCollation, Error, WRITE_DEADLINE};
-use crate::store::Store;
+use crate::store::{SIZE, Store};
 
 /// A batch, whose whole documents are in memory at once, ends when it reaches either of these.
 pub const BATCH_DOCUMENTS: usize = 500;
 pub const BATCH_BYTES: usize = 4 << 20;
-
-/// Where a projection puts the size of the whole document.
-const SIZE: &CStr = cstr!("company-worker size");
 
 pub fn id_of(stored: &RawDocument) -> Result<Bson, Error> {
     let id = document::get(stored, "_id").map(Bson::try_from);
@@ -48,10 +44,10 @@ pub async fn projected(
     let mut projection: Document = fields.map(|field| (field, 1.into())).collect();
     projection.insert(SIZE.as_str(), doc! {"$bsonSize": "$$ROOT"});
     let found = find(store, filter, Some(projection)).await?;
-    Ok(found.map_ok(|mut projected| {
+    Ok(found.map_ok(|projected| {
         let size = projected.get_i32(SIZE).unwrap_or_default();
-        document::remove(&mut projected, &[SIZE]);
-        (projected, size as usize)
+        let fields = projected.iter().flatten().filter(|(name, _)| *name != SIZE);
+        (fields.collect(), size as usize)
     }))
 }
 

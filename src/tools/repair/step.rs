@@ -37,10 +37,7 @@ pub(super) async fn take(
     let statement = |copy: &RawDocument, name: &CStr, action: RawBsonRef| {
         let mut statement = rawdoc! {"q": while_it_equals(copy, store)};
         statement.append(name, action);
-        if collation == DefaultCollation::Other {
-            statement.append(cstr!("collation"), rawdoc! {"locale": "simple"});
-        }
-        statement
+        collation.make_raw_simple(statement)
     };
     let replacements = || steps.iter().filter_map(|step| step.replacement.as_ref());
     let updates = replacements().map(|(old, new)| statement(old, cstr!("u"), new.into()));

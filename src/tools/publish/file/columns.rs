@@ -86,7 +86,7 @@ pub fn columns(rules: &Rules, mapping: &Mapping, required: &[&str]) -> Vec<Colum
         };
         let value_type = field.value_type.clone();
         columns.push(column(field.path.as_str(), paths, role, value_type));
-        if let Some(path) = field.own_stamp().map(|path| path.as_str()) {
+        if let Some(path) = field.stamp.as_ref().map(|path| path.as_str()) {
             columns.push(column(path, &[path.into()], Role::Text, time()));
         }
     }

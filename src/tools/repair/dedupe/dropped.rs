@@ -1,65 +1,71 @@
 //! Finds the values that merging a group drops. No I/O.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashSet};
 
 use itertools::Itertools;
-use mongodb::bson::{RawBsonRef, RawDocument};
+use mongodb::bson::RawBsonRef;
 
-use super::fields::holds_own;
-use crate::merge::Rules;
-use crate::merge::document::{self, entries, is_identical};
+use super::merge::OwnPaths;
+use crate::merge::document::{View, entries, is_identical};
 use crate::merge::order::Ordered;
 use crate::merge::stored::{self, Reading};
+use crate::merge::{Field, Rules};
 
 /// Receives a field's path, its value in each document of the group, and its merged value.
 type Found<'f> = &'f mut dyn FnMut(&str, &mut dyn Iterator<Item = RawBsonRef>, RawBsonRef);
 
 /// Calls `found` for each field for which some document of the group has a value that `merged` lacks.
-pub fn dropped(group: &[&RawDocument], merged: &RawDocument, rules: &Rules, found: Found) {
-    for (row, field) in rules.table.iter().enumerate() {
-        let value = |of| field.value(of).unwrap_or(RawBsonRef::Null);
-        let result = value(merged);
+pub fn dropped(group: &[&View], merged: &View, rules: &Rules, found: Found) {
+    for field in &rules.table {
+        let result = field.value(merged).unwrap_or(RawBsonRef::Null);
         let kept: BTreeSet<_> = entries(result).map(Ordered).collect();
-        let is_dropped = |document| match stored::read(document, row, rules) {
-            Reading::Gap | Reading::Removed => false,
-            Reading::Unconvertible => loses(value(document), result),
-            Reading::Value { value, .. } => match value.as_raw_bson_ref() {
-                RawBsonRef::Array(list) if list.is_empty() => false,
-                list if field.rule.takes_list() => {
-                    entries(list).any(|e| !kept.contains(&Ordered(e)))
-                }
-                value => Ordered(value) != Ordered(result),
-            },
-        };
-        if group.iter().copied().any(is_dropped) {
-            let mut values = group.iter().copied().map(value);
+        if group
+            .iter()
+            .any(|document| is_dropped(document, field, result, &kept, rules))
+        {
+            let mut values = group
+                .iter()
+                .map(|document| field.value(document).unwrap_or(RawBsonRef::Null));
             found(field.path.as_str(), &mut values, result);
         }
     }
-    let own = rules.stored_fields().into_iter().map(|(path, _)| path);
-    without_rule(group, merged, "", &own.collect_vec(), found);
+    let own = OwnPaths::new(rules.stored_fields().into_iter().map(|(path, _)| path));
+    without_rule(group, merged, "", &own, found);
+}
+
+/// `kept` has the entries of `result`.
+fn is_dropped(
+    document: &View,
+    field: &Field,
+    result: RawBsonRef,
+    kept: &BTreeSet<Ordered>,
+    rules: &Rules,
+) -> bool {
+    match stored::read(document, field, rules) {
+        Reading::Gap | Reading::Removed => false,
+        Reading::Unconvertible => field
+            .value(document)
+            .is_some_and(|value| loses(value, result)),
+        Reading::Value { value, .. } => match value.as_raw_bson_ref() {
+            RawBsonRef::Array(list) if list.is_empty() => false,
+            list if field.rule.takes_list() => {
+                entries(list).any(|entry| !kept.contains(&Ordered(entry)))
+            }
+            value => Ordered(value) != Ordered(result),
+        },
+    }
 }
 
 fn loses(value: RawBsonRef, result: RawBsonRef) -> bool {
-    value != RawBsonRef::Null && !is_identical(value, result)
+    value != RawBsonRef::Null && !is_identical(Some(value), Some(result))
 }
 
-/// `dropped` for the fields under `parent` that have no rule. `own` are the paths that the worker
-/// writes.
-fn without_rule(
-    group: &[&RawDocument],
-    merged: &RawDocument,
-    parent: &str,
-    own: &[&str],
-    found: Found,
-) {
-    let mut unreported: HashMap<_, _> = merged.iter().flatten().collect();
-    for (name, result) in merged.iter().flatten() {
+/// `dropped` for the fields under `parent` that have no rule.
+fn without_rule(group: &[&View], merged: &View, parent: &str, own: &OwnPaths, found: Found) {
+    for (name, _) in merged.fields() {
         let path = format!("{parent}{name}");
-        if own.contains(&path.as_str()) {
-            unreported.remove(name);
-        } else if let Some(inner) = result.as_document().filter(|_| holds_own(own, &path)) {
-            let objects = group.iter().filter_map(|d| d.get_document(name).ok());
+        if let Some(inner) = merged.object(name).filter(|_| own.parents.contains(&*path)) {
+            let objects = group.iter().filter_map(|document| document.object(name));
             without_rule(
                 &objects.collect_vec(),
                 inner,
@@ -69,15 +75,19 @@ fn without_rule(
             );
         }
     }
-    for (name, value) in group.iter().flat_map(|document| document.iter().flatten()) {
-        let Some(result) = unreported.get(name).copied().filter(|&l| loses(value, l)) else {
+    let mut reported = HashSet::new();
+    for (name, value) in group.iter().flat_map(|document| document.fields()) {
+        let Some(result) = merged.get(name).filter(|result| loses(value, *result)) else {
             continue;
         };
         let path = format!("{parent}{name}");
-        if !(value.as_document().and(result.as_document()).is_some() && holds_own(own, &path)) {
-            let value = |d| document::get(d, name).unwrap_or(RawBsonRef::Null);
-            found(&path, &mut group.iter().copied().map(value), result);
-            unreported.remove(name);
+        let is_parent =
+            value.as_document().and(result.as_document()).is_some() && own.parents.contains(&*path);
+        if !is_parent && !own.fields.contains(&*path) && reported.insert(name) {
+            let mut values = group
+                .iter()
+                .map(|document| document.get(name).unwrap_or(RawBsonRef::Null));
+            found(&path, &mut values, result);
         }
     }
 }

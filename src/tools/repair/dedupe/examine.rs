@@ -3,12 +3,13 @@
 use itertools::Itertools;
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument};
 
+use super::key;
+use super::merge::merge_sources;
 use super::report::{Summary, Tally};
-use super::{by_source, key};
-use crate::merge::document::{self, entries, is_identical};
+use crate::merge::document::{self, NOTHING, View, entries, is_identical};
 use crate::merge::sources::BY_SOURCE;
 use crate::merge::stored::{self, Reading};
-use crate::merge::{Key, NAME, Rules};
+use crate::merge::{Field, Key, NAME, Rules};
 use crate::tools::repair::{Change, brief, key_of, shown};
 
 /// What one field needs.
@@ -52,12 +53,18 @@ pub fn examine(stored: &RawDocument, rules: &Rules, report: &mut Summary) -> (Ke
         });
     }
 
-    let needs = (0..rules.table.len()).flat_map(|row| {
-        let needs = needs(stored, row, rules).into_iter().flatten();
-        needs.map(move |need| (need, row))
-    });
+    let view = View::new(stored);
+    let mut all_needs = Vec::new();
+    for field in &rules.table {
+        all_needs.extend(
+            needs(&view, field, rules)
+                .into_iter()
+                .flatten()
+                .map(|need| (need, field)),
+        );
+    }
     // The report counts documents, so each need counts once however many fields have it.
-    for (need, row) in needs.unique_by(|(need, _)| *need) {
+    for (need, field) in all_needs.into_iter().unique_by(|(need, _)| *need) {
         let tally = match need {
             Need::List => &mut report.not_lists,
             Need::Conversion => &mut report.convertible,
@@ -66,8 +73,7 @@ pub fn examine(stored: &RawDocument, rules: &Rules, report: &mut Summary) -> (Ke
             Need::FixByHand => &mut report.unconvertible,
         };
         add(tally, &|| {
-            let field = &rules.table[row];
-            let after = match stored::read(stored, row, rules) {
+            let after = match stored::read(&view, field, rules) {
                 Reading::Value { value, .. } => Some(value),
                 Reading::Gap => Some(RawBson::from(RawArrayBuf::new())),
                 Reading::Removed => None,
@@ -76,13 +82,13 @@ pub fn examine(stored: &RawDocument, rules: &Rules, report: &mut Summary) -> (Ke
                     return format!("{}  {top}: {}", company(), show(top));
                 }
             };
-            let before = field.value(stored);
+            let before = field.value(&view);
             let after = after.as_ref().map(RawBson::as_raw_bson_ref);
             Change::new(stored, rules, &field.path, before, after).to_string()
         });
         is_clean &= need == Need::FixByHand;
     }
-    if let Some(change) = change_by_source(stored, rules) {
+    if let Some(change) = change_by_source(&view, rules) {
         add(&mut report.out_of_line, &|| change.to_string());
         is_clean = false;
     }
@@ -90,42 +96,61 @@ pub fn examine(stored: &RawDocument, rules: &Rules, report: &mut Summary) -> (Ke
 }
 
 /// The first thing that changes when `by_source` is corrected and the fields are derived from it.
-fn change_by_source(stored: &RawDocument, rules: &Rules) -> Option<Change> {
-    let mut fixed = rules.sources.is_on().then(|| stored.to_owned())?;
-    by_source::merge(&mut fixed, &[stored], None, rules);
-    if *fixed == *stored {
-        return None;
+fn change_by_source(before: &View, rules: &Rules) -> Option<Change> {
+    let stored = before.raw().filter(|_| rules.sources.is_on())?;
+    let fixed = merge_sources(&stored.to_owned(), &[before], None, rules)
+        .filter(|fixed| **fixed != *stored)?;
+    let after = View::new(&fixed);
+    let mut pairs = vec![(String::new(), before, &after)];
+    for source in rules.sources.iter() {
+        let [before, after] =
+            [before, &after].map(|company| source.subdocument(company).unwrap_or(&NOTHING));
+        pairs.push((
+            format!("{BY_SOURCE}.{}.", source.stored_name),
+            before,
+            after,
+        ));
     }
-    let rows = || 0..rules.table.len();
-    let inner = (rules.sources.iter()).flat_map(|s| rows().filter_map(|row| s.field(row)));
-    let changed = (rules.table.iter().chain(inner)).find(|field| field.differs(stored, &fixed));
-    let (name, [before, after]) = match changed {
-        Some(field) => (
-            field.path.as_str(),
-            [stored, &fixed].map(|d| field.value(d)),
-        ),
-        None => (
-            BY_SOURCE.as_str(),
-            [stored, &fixed].map(|d| document::get(d, BY_SOURCE)),
-        ),
-    };
-    Some(Change::new(stored, rules, name, before, after))
+    for (parent, before, after) in pairs {
+        if let Some(field) = rules
+            .table
+            .iter()
+            .find(|field| field.differs(before, after))
+        {
+            let path = format!("{parent}{}", field.path);
+            return Some(Change::new(
+                stored,
+                rules,
+                path,
+                field.value(before),
+                field.value(after),
+            ));
+        }
+    }
+    Some(Change::new(
+        stored,
+        rules,
+        BY_SOURCE,
+        before.get(BY_SOURCE),
+        after.get(BY_SOURCE),
+    ))
 }
 
-fn needs(stored: &RawDocument, row: usize, rules: &Rules) -> [Option<Need>; 2] {
-    let field = &rules.table[row];
+fn needs(stored: &View, field: &Field, rules: &Rules) -> [Option<Need>; 2] {
     let before = field.value(stored);
     let lacks_list = field.is_built_in() && before.and_then(RawBsonRef::as_array).is_none();
-    let need = match stored::read(stored, row, rules) {
+    let need = match stored::read(stored, field, rules) {
         Reading::Gap => None,
         Reading::Unconvertible => Some(Need::FixByHand),
         Reading::Removed => Some(Need::CorrectedValue),
-        Reading::Value { is_corrected, .. } if is_corrected => Some(match field.is_list() {
-            true => Need::CorrectedList,
-            false => Need::CorrectedValue,
-        }),
+        Reading::Value {
+            is_corrected: true, ..
+        } if field.is_list() => Some(Need::CorrectedList),
+        Reading::Value {
+            is_corrected: true, ..
+        } => Some(Need::CorrectedValue),
         Reading::Value { value, .. } => {
-            let is_same = before.is_some_and(|old| is_identical(old, value.as_raw_bson_ref()));
+            let is_same = is_identical(before, Some(value.as_raw_bson_ref()));
             (!is_same && !lacks_list).then_some(Need::Conversion)
         }
     };
@@ -134,23 +159,32 @@ fn needs(stored: &RawDocument, row: usize, rules: &Rules) -> [Option<Need>; 2] {
 
 fn name_correction(stored: &RawDocument, rules: &Rules) -> Option<usize> {
     let name = rules.clean_key_part(stored.get_str(NAME).ok()?);
-    rules.corrections.place(None, name.as_str().into())
+    rules.corrections.index(None, name.as_str().into())
 }
 
 /// Sets `has_matched` for each correction that applies to the document.
 pub fn mark_corrections(stored: &RawDocument, rules: &Rules, has_matched: &mut [bool]) {
-    let mut mark = |place: Option<usize>| place.into_iter().for_each(|p| has_matched[p] = true);
-    mark(name_correction(stored, rules));
-    let subdocuments = rules.sources.subdocuments(stored).into_iter();
-    let fields = rules.table.iter().enumerate();
-    for (stored, (row, field)) in subdocuments.chain([stored]).cartesian_product(fields) {
-        let reading = stored::uncorrected(stored, field);
+    let mut matched = Vec::from_iter(name_correction(stored, rules));
+    let company = View::new(stored);
+    let subdocuments = rules.sources.subdocuments(&company);
+    let documents = subdocuments
+        .iter()
+        .map(|subdocument| subdocument.fields)
+        .chain([&company]);
+    for (document, field) in documents.cartesian_product(&rules.table) {
+        let reading = stored::uncorrected(field.value(document), field);
         let value = match &reading {
             Reading::Value { value, .. } => Some(value.as_raw_bson_ref()),
-            _ => field.value(stored),
+            _ => field.value(document),
         };
-        for value in value.into_iter().flat_map(|v| entries(v).chain([v])) {
-            mark(rules.corrections.place(Some(row), value));
+        for value in value
+            .into_iter()
+            .flat_map(|value| entries(value).chain([value]))
+        {
+            matched.extend(rules.corrections.index(Some(field.row), value));
         }
+    }
+    for index in matched {
+        has_matched[index] = true;
     }
 }

@@ -6,8 +6,9 @@ use super::key;
 use super::merge::merge;
 use super::parts::{self, Part};
 use super::sorter::Sorter;
+use crate::merge::document::{Value, View};
 use crate::merge::sources::BY_SOURCE;
-use crate::merge::{Rules, UPDATED_AT, document};
+use crate::merge::{Edit, Edits, Rules, UPDATED_AT};
 use crate::store::Store;
 use crate::tools::repair::{self, Backup, Progress, Step};
 
@@ -52,18 +53,21 @@ fn step(
     let survivor = group.remove(0);
     // Under the unique index, the survivor can take the key only once no twin has it.
     let is_key_taken = is_indexed && group.iter().any(|twin| key::is_in(twin, &part.key, rules));
+    let before = View::new(&survivor);
     if is_key_taken {
+        let mut edits = Edits::default();
         for name in &rules.key_names {
-            document::put(
-                &mut merged,
-                &[name],
-                document::get(&survivor, name.as_str()),
-            );
+            let own = before.get(name.as_str()).map(Value::Borrowed);
+            edits.put(name, own.map_or(Edit::Remove, Edit::Set));
         }
+        merged = edits.apply(&View::new(&merged));
     }
     let differs = merged != survivor;
-    if differs && rules.timestamps && differs_outside_by_source(&survivor, &merged, rules) {
-        document::set(&mut merged, &[UPDATED_AT], DateTime::now());
+    let after = View::new(&merged);
+    if rules.timestamps && without_sources(&before, rules) != without_sources(&after, rules) {
+        let mut edits = Edits::default();
+        edits.put(UPDATED_AT, Edit::Set(Value::owned(DateTime::now())));
+        merged = edits.apply(&after);
     }
     (differs || !group.is_empty()).then(|| Step {
         replacement: differs.then_some((survivor, merged)),
@@ -73,11 +77,10 @@ fn step(
     })
 }
 
-fn differs_outside_by_source(a: &RawDocumentBuf, b: &RawDocumentBuf, rules: &Rules) -> bool {
-    let [mut a, mut b] = [a, b].map(Clone::clone);
-    if rules.sources.is_on() {
-        document::remove(&mut a, &[BY_SOURCE]);
-        document::remove(&mut b, &[BY_SOURCE]);
-    }
-    a != b
+fn without_sources(company: &View, rules: &Rules) -> RawDocumentBuf {
+    let is_kept = |name| !rules.sources.is_on() || name != BY_SOURCE;
+    company
+        .fields()
+        .filter(|(name, _)| is_kept(*name))
+        .collect()
 }

@@ -1,6 +1,6 @@
 //! The key of a stored document.
 
-use mongodb::bson::{RawBsonRef, RawDocument, RawDocumentBuf};
+use mongodb::bson::{RawBsonRef, RawDocument};
 use serde_json::Value;
 
 use crate::decode::fields;
@@ -22,10 +22,4 @@ pub fn of(stored: &RawDocument, rules: &Rules) -> Result<Option<Key>, Rejection>
 pub fn is_in(stored: &RawDocument, key: &Key, rules: &Rules) -> bool {
     let parts = rules.key.iter().map(|field| stored.get_str(field).ok());
     parts.eq(key.iter().map(|part| Some(part.as_str())))
-}
-
-pub fn set(stored: &mut RawDocumentBuf, key: &Key, rules: &Rules) {
-    for (name, part) in rules.key_names.iter().zip(key.iter()) {
-        document::set(stored, &[name], part.as_str());
-    }
 }

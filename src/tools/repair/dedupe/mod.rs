@@ -4,10 +4,8 @@
 //! A group is the documents that share a clean key. Its oldest document by `_id` is the survivor.
 //! The others are its twins, which are merged into it and then deleted.
 
-mod by_source;
 mod dropped;
 mod examine;
-mod fields;
 mod fix;
 mod key;
 mod merge;

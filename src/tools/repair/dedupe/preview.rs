@@ -10,6 +10,7 @@ use super::merge::merge;
 use super::parts;
 use super::report::Tally;
 use super::sorter::Sorter;
+use crate::merge::document::View;
 use crate::store::Store;
 use crate::tools::repair::{Progress, SAMPLES, brief};
 
@@ -37,10 +38,13 @@ pub async fn dropped(
             let Some(merged) = merge(&group, &part.key, part.is_last, &store.rules) else {
                 continue;
             };
-            let group = group.iter().map(AsRef::as_ref).collect_vec();
+            let views = group
+                .iter()
+                .map(|document| View::new(document))
+                .collect_vec();
             dropped::dropped(
-                &group,
-                &merged,
+                &views.iter().collect_vec(),
+                &View::new(&merged),
                 &store.rules,
                 &mut |field, before, after| {
                     let has_room =

@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 
 use super::key;
 use super::sorter::{Sortable, Sorter};
+use crate::merge::document::View;
 use crate::merge::stored::{self, Reading};
-use crate::merge::{FieldPath, NAME, Rules, document};
+use crate::merge::{Field, FieldPath, NAME, Rules, document};
 use crate::store::Store;
 use crate::text;
 use crate::tools::repair::{Progress, SAMPLES, scan};
@@ -73,7 +74,7 @@ pub async fn suggest(
 ) -> anyhow::Result<Suggestions> {
     let rules = &store.rules;
     progress.begin("reading", Some(store.count().await?));
-    let stamps = rules.table.iter().filter_map(|field| field.own_stamp());
+    let stamps = rules.table.iter().filter_map(|field| field.stamp.as_ref());
     let paths = stamps.chain([path]).filter_map(|path| path.names.first());
     let names = rules.key_names.iter().chain(paths).map(ToString::to_string);
     let mut documents = pin!(scan::projected(store, doc! {}, names).await?);
@@ -103,12 +104,12 @@ fn holders(
     path: &FieldPath,
     rules: &Rules,
 ) -> impl Iterator<Item = Holder> {
-    let row = (rules.table.iter()).position(|field| field.path.as_str() == path.as_str());
-    let field = row.map(|row| &rules.table[row]);
-    let value = match row.map(|row| stored::read(document, row, rules)) {
+    let view = View::new(document);
+    let field = rules.table.iter().find(|field| field.path == *path);
+    let value = match field.map(|field| stored::read(&view, field, rules)) {
         Some(Reading::Value { value, .. }) => Some(value),
         Some(_) => None,
-        None => path.get(document).ok().flatten().map(Into::into),
+        None => path.get(&view).ok().flatten().map(Into::into),
     };
     let values = (value.iter()).flat_map(|value| match value.as_raw_bson_ref() {
         list @ RawBsonRef::Array(_) => document::entries(list).filter_map(as_text).collect(),
@@ -119,7 +120,7 @@ fn holders(
     };
     let values = values.filter(is_usable).collect_vec();
 
-    let stamp = |field| stored::stamp(document, field);
+    let stamp = |field: &Field| field.stamped(&view).stamp;
     let recency = (
         field.and_then(stamp),
         rules.table.iter().filter_map(stamp).max(),

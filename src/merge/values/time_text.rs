@@ -47,13 +47,13 @@ const OFFSETS: [&str; 2] = ["%z", "%:::z"];
 const CTIME: &str = "%a %b %e %H:%M:%S %Y";
 
 /// As much of a time as the text gives.
-pub struct Written {
+pub struct TimeText {
     day: Date,
     pub clock: Option<Time>,
     pub zone: Option<TimeZone>,
 }
 
-impl Written {
+impl TimeText {
     /// When the clocks change, the offset before the change applies.
     pub fn millis_in(&self, zone: &TimeZone) -> i64 {
         let local = self.day.to_datetime(self.clock.unwrap_or_default());
@@ -86,9 +86,9 @@ impl Written {
 }
 
 /// Reads the whole text by a `strptime` format.
-pub fn by_format(format: &str, time: &str) -> Option<Written> {
+pub fn by_format(format: &str, time: &str) -> Option<TimeText> {
     let parts = strtime::parse(format, time).ok()?;
-    let written = Written::of(&parts, time)?;
+    let written = TimeText::of(&parts, time)?;
     // The parser takes one-digit parts and any year, so a Unix time could pass for a date. Text of
     // digits only must therefore have a likely year, and be exactly what the format would write.
     if parts.timestamp().is_none() && time.bytes().all(|b| b.is_ascii_digit()) {
@@ -104,7 +104,7 @@ pub fn by_format(format: &str, time: &str) -> Option<Written> {
 pub fn validate_format(format: &str) -> anyhow::Result<()> {
     let sample = TimeZone::UTC.to_zoned_datetime(date(2023, 11, 25).at(21, 47, 38, 0))?;
     let time = strtime::format(format, &sample)?;
-    let read = Written::of(&strtime::parse(format, &time)?, &time);
+    let read = TimeText::of(&strtime::parse(format, &time)?, &time);
     ensure!(
         read.as_ref().is_some_and(|read| read.day == sample.date()),
         "it must give the year, the month and the day, and any time from the hour down, as \
@@ -119,10 +119,10 @@ pub fn validate_format(format: &str) -> anyhow::Result<()> {
 }
 
 /// ISO 8601, or another form that has only one meaning.
-pub fn built_in(time: &str) -> Option<Written> {
+pub fn built_in(time: &str) -> Option<TimeText> {
     if let Ok(iso) = Pieces::parse(time) {
         let offset = iso.to_numeric_offset().map(TimeZone::fixed);
-        return Some(Written {
+        return Some(TimeText {
             day: iso.date(),
             clock: iso.time(),
             zone: offset.or(iso.to_time_zone().ok()?),
@@ -133,11 +133,11 @@ pub fn built_in(time: &str) -> Option<Written> {
         .next()
         .map_or(&**time, |(_, rest)| rest);
     let mut days = prefixes(&DAYS, rest.trim_start_matches([',', ' ']));
-    days.find_map(|(day, rest)| with_clock(Written::of(&day, time)?.day, rest))
+    days.find_map(|(day, rest)| with_clock(TimeText::of(&day, time)?.day, rest))
         .or_else(|| by_format(CTIME, time))
 }
 
-fn with_clock(day: Date, rest: &str) -> Option<Written> {
+fn with_clock(day: Date, rest: &str) -> Option<TimeText> {
     let clock = prefixes(&CLOCKS, rest.trim_start_matches([',', ' ', 'T'])).next();
     let (clock, rest) = match clock {
         Some((clock, rest)) => (Some(clock.to_time().ok()?), rest.trim_start()),
@@ -156,7 +156,7 @@ fn with_clock(day: Date, rest: &str) -> Option<Written> {
             Some(TimeZone::fixed(clock.and(whole)?.0.offset()?))
         }
     };
-    Some(Written { day, clock, zone })
+    Some(TimeText { day, clock, zone })
 }
 
 /// What each of the formats reads at the start of the text, with the rest of the text.

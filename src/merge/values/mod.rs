@@ -1,11 +1,16 @@
 //! The `type` of a field in `record.merge`.
 
+pub mod number;
+pub mod time;
+mod time_text;
+
 use std::sync::Arc;
 
 use mongodb::bson::{DateTime, RawBson, RawBsonRef};
 
-use super::number;
-use super::time::{Calendar, Use};
+pub use self::number::integer;
+
+use self::time::{Calendar, Use};
 use crate::text;
 
 #[derive(Clone)]
@@ -23,7 +28,7 @@ impl ValueType {
         }
     }
 
-    pub fn includes(&self, value: RawBsonRef) -> bool {
+    fn includes(&self, value: RawBsonRef) -> bool {
         use RawBsonRef::{Decimal128, Double, Int32, Int64};
         match self {
             Self::Date(_) => value.as_datetime().is_some(),

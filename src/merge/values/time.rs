@@ -9,7 +9,7 @@ use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
-use super::time_text::{self, EPOCH, Written};
+use super::time_text::{self, EPOCH, TimeText};
 use crate::text;
 
 /// The years -9999 to 9999. A `Timestamp` ends a day earlier, and sites write `9999-12-31`.
@@ -98,7 +98,7 @@ impl Calendar {
         one?.transpose()
     }
 
-    fn resolve(&self, written: &Written, time: &str, purpose: Use) -> Result<i64, String> {
+    fn resolve(&self, written: &TimeText, time: &str, purpose: Use) -> Result<i64, String> {
         let utc = TimeZone::UTC;
         let for_a_day = Some(&utc).filter(|_| purpose == Use::Date && written.clock.is_none());
         let Some(zone) = written.zone.as_ref().or(self.zone.as_ref()).or(for_a_day) else {

@@ -12,7 +12,7 @@ const MAX_REFUSALS: usize = 10;
 const REFUSAL_WINDOW: Duration = Duration::from_mins(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Blame {
+pub enum Fault {
     /// A record that failed with the code was later stored.
     Server,
     /// A record was refused for the code.
@@ -20,22 +20,22 @@ pub enum Blame {
 }
 
 #[derive(Default)]
-pub struct Blames {
-    by_code: HashMap<i32, (Blame, Instant)>,
+pub struct Codes {
+    by_code: HashMap<i32, (Fault, Instant)>,
     /// The times of the last refusals that counted towards `MAX_REFUSALS`.
     refusals: VecDeque<Instant>,
     /// When the latest write that changed a document was started.
     last_change: Option<Instant>,
 }
 
-impl Blames {
-    pub fn of(&self, code: i32, now: Instant) -> Option<Blame> {
-        let (blame, found) = self.by_code.get(&code)?;
-        (now - *found < REMEMBERED_FOR).then_some(*blame)
+impl Codes {
+    pub fn fault(&self, code: i32, now: Instant) -> Option<Fault> {
+        let (fault, found) = self.by_code.get(&code)?;
+        (now - *found < REMEMBERED_FOR).then_some(*fault)
     }
 
-    pub fn set(&mut self, code: i32, blame: Blame, now: Instant) {
-        self.by_code.insert(code, (blame, now));
+    pub fn set(&mut self, code: i32, fault: Fault, now: Instant) {
+        self.by_code.insert(code, (fault, now));
     }
 
     pub fn note_change(&mut self, started: Instant) {

@@ -1,0 +1,173 @@
+//! The guarded update. It holds computed values and no rule.
+//!
+//! A patch has these parts, each an object by field name, and left out if it is empty:
+//!
+//! | part | holds |
+//! |---|---|
+//! | `was` | The guarded values, as they were read. |
+//! | `absent` | A null for each guarded field that was missing. |
+//! | `set` | The new values. |
+//! | `add` | The entries to append to a list, unless it has them by then. |
+//! | `in` | A patch for a subdocument. |
+//!
+//! The whole patch applies, or none of it. A document that fails a guard stays as it is, so a miss
+//! shows in the number of modified documents.
+
+use indexmap::{IndexMap, IndexSet};
+use mongodb::bson::raw::{CStr, cstr};
+use mongodb::bson::{
+    RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawbson, rawdoc,
+};
+
+use crate::merge::document::{NOTHING, View, size};
+use crate::merge::{Edit, Edits};
+use crate::mongo::MAX_STATEMENT_BYTES;
+
+/// Leaves room for the statement around the patch.
+const MAX_PATCH_BYTES: usize = MAX_STATEMENT_BYTES - (1 << 20);
+const SMALL_VALUE_BYTES: usize = 1024;
+
+pub fn patch(edits: &Edits, stored: &View) -> RawDocumentBuf {
+    let whole = patch_guarding(usize::MAX, edits, stored);
+    if whole.as_bytes().len() <= MAX_PATCH_BYTES {
+        return whole;
+    }
+    drop(whole);
+    // The old and the new values do not fit one command, so only their stamps guard the large ones.
+    patch_guarding(SMALL_VALUE_BYTES, edits, stored)
+}
+
+fn patch_guarding(max_bytes: usize, edits: &Edits, stored: &View) -> RawDocumentBuf {
+    let [mut was, mut absent, mut set, mut add, mut inside] = Default::default();
+    let mut guard = |name: &CStr| match stored.get(name) {
+        None => RawDocumentBuf::append(&mut absent, name, RawBsonRef::Null),
+        Some(value) if size(value) <= max_bytes => RawDocumentBuf::append(&mut was, name, value),
+        Some(_) => {}
+    };
+    for (name, edit) in edits.iter() {
+        match edit {
+            Edit::Guard | Edit::Remove => guard(name),
+            Edit::Set(value) => {
+                guard(name);
+                RawDocumentBuf::append(&mut set, name, value.get());
+            }
+            Edit::Overwrite(value) => set.append(name, value.get()),
+            Edit::Append { entries, .. } => RawDocumentBuf::append(&mut add, name, entries),
+            Edit::Inside(edits) => match stored.object(name) {
+                Some(parent) => {
+                    RawDocumentBuf::append(
+                        &mut inside,
+                        name,
+                        patch_guarding(max_bytes, edits, parent),
+                    );
+                }
+                None => {
+                    guard(name);
+                    if edits.has_changes() {
+                        set.append(name, edits.apply(&NOTHING));
+                    }
+                }
+            },
+        }
+    }
+    let parts = [
+        (cstr!("was"), was),
+        (cstr!("absent"), absent),
+        (cstr!("set"), set),
+        (cstr!("add"), add),
+        (cstr!("in"), inside),
+    ];
+    parts
+        .iter()
+        .filter(|(_, part)| !part.is_empty())
+        .map(|(name, part)| (*name, part))
+        .collect()
+}
+
+/// An update of the one document that matches `filter`.
+pub fn own_statement(filter: RawDocumentBuf, patch: RawDocumentBuf) -> RawDocumentBuf {
+    let mut shape = Shape::default();
+    shape.add(&patch);
+    let update = shape.pipeline(rawbson!({"$literal": patch.clone()}));
+    rawdoc! {"q": filter, "u": update}
+}
+
+/// One update for several documents, which the server parses and plans only once. Each changes
+/// atomically. An error stops it, and the reply does not say which were changed before that.
+pub fn shared_statement(ids: RawArrayBuf, patches: &[&RawDocument]) -> RawDocumentBuf {
+    let mut shape = Shape::default();
+    for patch in patches {
+        shape.add(patch);
+    }
+    let patches: RawArrayBuf = patches.iter().copied().collect();
+    let index = rawbson!({"$indexOfArray": [{"$literal": ids.clone()}, "$_id"]});
+    let update = shape.pipeline(rawbson!({"$arrayElemAt": [{"$literal": patches}, index]}));
+    rawdoc! {"q": {"_id": {"$in": ids}}, "u": update, "multi": true}
+}
+
+/// The lists and subdocuments that any patch of a statement has. Only these take an expression each.
+#[derive(Default)]
+struct Shape<'a> {
+    lists: IndexSet<&'a CStr>,
+    inside: IndexMap<&'a CStr, Shape<'a>>,
+}
+
+impl<'a> Shape<'a> {
+    fn add(&mut self, patch: &'a RawDocument) {
+        let part = |name| patch.get_document(name).into_iter().flatten().flatten();
+        for (name, _) in part("add") {
+            self.lists.insert(name);
+        }
+        for (name, inner) in part("in") {
+            if let Some(inner) = inner.as_document() {
+                self.inside.entry(name).or_default().add(inner);
+            }
+        }
+    }
+
+    fn pipeline(&self, patch: RawBson) -> RawBson {
+        let (guard, result) = (self.guard("$$ROOT", "$$p"), self.result("$$ROOT", "$$p"));
+        let guarded = rawbson!({"$cond": [guard, result, "$$ROOT"]});
+        rawbson!([{"$replaceWith": {"$let": {"vars": {"p": patch}, "in": guarded}}}])
+    }
+
+    /// The guarded values are still there if writing them back would change nothing. That needs no
+    /// expression for each field. It takes null and missing for equal.
+    fn guard(&self, stored: &str, patch: &str) -> RawBson {
+        let (was, absent) = (&*format!("{patch}.was"), &*format!("{patch}.absent"));
+        let mut all = RawArrayBuf::new();
+        all.push(rawdoc! {"$eq": [
+            {"$mergeObjects": [absent, stored]},
+            {"$mergeObjects": [absent, stored, absent, was]},
+        ]});
+        for name in &self.lists {
+            let is_list = rawbson!({"$isArray": format!("{stored}.{name}")});
+            all.push(rawdoc! {"$cond": [format!("{patch}.add.{name}"), is_list, true]});
+        }
+        for (name, inner) in &self.inside {
+            let patch = format!("{patch}.in.{name}");
+            let guard = inner.guard(&format!("{stored}.{name}"), &patch);
+            all.push(rawdoc! {"$cond": [patch, guard, true]});
+        }
+        rawbson!({"$and": all})
+    }
+
+    fn result(&self, stored: &str, patch: &str) -> RawBson {
+        let mut computed = RawDocumentBuf::new();
+        for name in &self.lists {
+            let (list, entries) = (
+                &*format!("{stored}.{name}"),
+                &*format!("{patch}.add.{name}"),
+            );
+            // `$setDifference` takes linear time. Unlike `$setUnion`, it keeps the order.
+            let longer = rawbson!({"$concatArrays": [list, {"$setDifference": [entries, list]}]});
+            computed.append(name, rawdoc! {"$cond": [entries, longer, "$$REMOVE"]});
+        }
+        for (name, inner) in &self.inside {
+            let patch = format!("{patch}.in.{name}");
+            let result = inner.result(&format!("{stored}.{name}"), &patch);
+            computed.append(name, rawdoc! {"$cond": [patch, result, "$$REMOVE"]});
+        }
+        rawbson!({"$mergeObjects": [stored, format!("{patch}.set"), computed]})
+    }
+}
