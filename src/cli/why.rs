@@ -56,7 +56,7 @@ fn time(time: Option<DateTime>) -> Option<String> {
 
 impl Why {
     pub fn new(company: &RawDocument, rules: &Rules) -> Self {
-        let view = View::new(company);
+        let view = rules.view(company);
         let mut subdocuments = rules.sources.subdocuments(&view);
         // Until its first write under `record.sources`, all that a company holds belongs to `other`.
         if rules.sources.is_new_to(&view) {

@@ -4,6 +4,8 @@ use mongodb::bson::raw::CStr;
 use mongodb::bson::spec::ElementType;
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument};
 
+use super::sources::BY_SOURCE;
+
 /// A document's fields by name. A raw document is searched from its start for each, which for all of
 /// a wide one takes quadratic time.
 #[derive(Default)]
@@ -28,15 +30,28 @@ pub static NOTHING: View<'static> = View {
 };
 
 impl<'a> View<'a> {
-    pub fn new(raw: &'a RawDocument) -> Self {
+    /// Only the objects whose name `is_parent` are indexed too. Any other is just a value, and may
+    /// have a million fields.
+    pub fn new(raw: &'a RawDocument, is_parent: &dyn Fn(&str) -> bool) -> Self {
+        Self::index(raw, is_parent, false)
+    }
+
+    fn index(
+        raw: &'a RawDocument,
+        is_parent: &dyn Fn(&str) -> bool,
+        are_all_parents: bool,
+    ) -> Self {
         let mut fields = Vec::with_capacity(8);
         for element in raw.iter_elements().flatten() {
+            let name = element.key().as_str();
             let entry = match element.value() {
-                Ok(RawBsonRef::Document(object)) => Entry::Object(Self::new(object)),
+                Ok(RawBsonRef::Document(object)) if are_all_parents || is_parent(name) => {
+                    Entry::Object(Self::index(object, is_parent, name == BY_SOURCE.as_str()))
+                }
                 Ok(value) => Entry::Value(value),
                 Err(_) => Entry::Unreadable,
             };
-            fields.push((element.key().as_str(), entry));
+            fields.push((name, entry));
         }
         fields.sort_by_key(|(name, _)| *name);
         Self {

@@ -16,6 +16,7 @@ impl Rules {
             key,
             key_names: _,
             table,
+            parents: _,
             sources,
             timestamps,
             corrections: _,

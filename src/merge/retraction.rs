@@ -68,7 +68,7 @@ impl Retraction<'_> {
         edits.put(BY_SOURCE, Edit::Set(Value::owned(by_source)));
 
         let mut after = edits.apply(company);
-        let view = View::new(&after);
+        let view = rules.view(&after);
         if rules.timestamps
             && rules
                 .table

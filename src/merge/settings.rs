@@ -1,5 +1,6 @@
 //! The `record.*` settings.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -7,10 +8,11 @@ use anyhow::{Context, ensure};
 use encoding_rs::Encoding;
 use indexmap::IndexMap;
 use itertools::Itertools;
-use mongodb::bson::RawDocumentBuf;
 use mongodb::bson::raw::{CStr, CString};
+use mongodb::bson::{RawDocument, RawDocumentBuf};
 use serde::Deserialize;
 
+use super::document::View;
 use super::sources::{BY_SOURCE, CHANGED_AT, Sources};
 use super::table::{self, MergeEntry, ValueSettings};
 use super::time::Calendar;
@@ -86,6 +88,8 @@ pub struct Rules {
     pub key_names: Vec<CString>,
     /// Every stored field outside the key, starting with `abbs` and `source`.
     pub table: Vec<Field>,
+    /// The names of the objects that hold some of those fields, at any depth.
+    pub(super) parents: BTreeSet<String>,
     pub sources: Arc<Sources>,
     pub timestamps: bool,
     pub corrections: Arc<Corrections>,
@@ -117,7 +121,20 @@ impl RecordSettings {
             .iter()
             .map(|mark| text::clean(mark).into_owned());
         let table = table::build(rows, &values)?;
+        let mut parents = BTreeSet::from([BY_SOURCE.to_string()]);
+        for field in &table {
+            parents.extend(
+                field
+                    .path
+                    .names
+                    .iter()
+                    .rev()
+                    .skip(1)
+                    .map(ToString::to_string),
+            );
+        }
         let rules = Rules {
+            parents,
             sources: Sources::new(&self.sources, &table)?.into(),
             table,
             key_names: (self.key.iter().map(|name| CString::try_from(name.as_str())))
@@ -193,6 +210,10 @@ impl Rules {
         names
             .chain(self.sources.is_on().then_some(BY_SOURCE))
             .unique()
+    }
+
+    pub fn view<'a>(&self, document: &'a RawDocument) -> View<'a> {
+        View::new(document, &|name| self.parents.contains(name))
     }
 
     pub fn key_filter(&self, key: &[String]) -> RawDocumentBuf {

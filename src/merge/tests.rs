@@ -7,7 +7,6 @@ use mongodb::bson::{
 };
 use serde_json::{Value, json};
 
-use super::document::View;
 use super::order::Ordered;
 use super::*;
 
@@ -28,7 +27,7 @@ pub fn written(
     let Some(stored) = stored else {
         return new_document(records, rules, DateTime::now()).unwrap();
     };
-    let view = View::new(stored);
+    let view = rules.view(stored);
     merge(&view, records, rules, DateTime::now())
         .unwrap()
         .apply(&view)
@@ -160,7 +159,7 @@ fn a_repeat_is_not_written() {
         let mut stored = after([], rules);
         for record in random_records(random, rules, 0.7) {
             stored = written(Some(&stored), &[&record], rules);
-            let again = merge(&View::new(&stored), &[&record], rules, DateTime::now());
+            let again = merge(&rules.view(&stored), &[&record], rules, DateTime::now());
             assert!(!again.unwrap().has_changes(), "seed {seed}");
         }
     });
@@ -201,9 +200,9 @@ fn a_retraction_equals_never_having_sent_those_records() {
             .choice([None, None, Some(0), Some(2), Some(3)])
             .unwrap();
         let retraction = retraction(random.choice(LISTED).unwrap(), row.as_slice(), rules);
-        let retracted = retraction.apply(&View::new(&stored)).unwrap_or(stored);
+        let retracted = retraction.apply(&rules.view(&stored)).unwrap_or(stored);
         assert_eq!(
-            retraction.apply(&View::new(&retracted)),
+            retraction.apply(&rules.view(&retracted)),
             None,
             "seed {seed}"
         );
@@ -226,7 +225,7 @@ fn a_retraction_equals_never_having_sent_those_records() {
             .filter(|field| field.rule == Rule::Current)
         {
             assert!(
-                !field.differs(&View::new(&retracted), &View::new(&never)),
+                !field.differs(&rules.view(&retracted), &rules.view(&never)),
                 "seed {seed}"
             );
         }
@@ -246,7 +245,7 @@ fn where_arrival_would_decide_a_stamp_wins_and_then_trust() {
             "c": {"x": "c", "y": "c", "z": "c", "edited": "c"},
         },
     };
-    let left = retraction("b", &[], rules).apply(&View::new(&stored));
+    let left = retraction("b", &[], rules).apply(&rules.view(&stored));
     let mut left = comparable(&left.unwrap(), false);
     left.remove("by_source");
     let expected = mongodb::bson::doc! {
@@ -261,7 +260,7 @@ fn a_value_that_came_back_converted_can_be_taken_back_too() {
     let rules = &rules(json!({"merge": merge, "sources": LISTED}));
     let without = |name, stored: &RawDocumentBuf| {
         retraction(name, &[2], rules)
-            .apply(&View::new(stored))
+            .apply(&rules.view(stored))
             .unwrap()
     };
     let stored = rawdoc! {"x": 1, "by_source": {"other": {"x": "2"}, "b": {"x": 1}}};

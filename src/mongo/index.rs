@@ -18,6 +18,8 @@ pub struct Index {
     pub collated: bool,
     /// It deletes documents after a time.
     pub expiring: bool,
+    /// It is a text or a geospatial index.
+    pub special: bool,
     partial: bool,
     hidden: bool,
 }
@@ -32,6 +34,10 @@ impl Index {
                 .get_document("collation")
                 .is_ok_and(|collation| collation.get_str("locale").ok() != Some("simple")),
             expiring: spec.contains_key("expireAfterSeconds"),
+            special: spec
+                .get_document("key")?
+                .values()
+                .any(|kind| kind.as_str().is_some_and(|kind| kind != "hashed")),
             partial: spec.contains_key("partialFilterExpression"),
             hidden: spec.get_bool("hidden").unwrap_or(false),
         })

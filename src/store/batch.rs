@@ -18,9 +18,9 @@ pub struct Run {
     pub records: Vec<Arc<Record>>,
     pub statements: Statements,
     /// It shares no statement with other keys, so that an error is its own.
-    pub is_retry: bool,
-    /// Another replica may have sent the same write.
-    pub is_redelivered: bool,
+    pub is_apart: bool,
+    /// An earlier write of these records, ours or another replica's, has an unknown outcome.
+    pub is_unconfirmed: bool,
     /// Other writers keep changing its document between the read and the write.
     pub is_contended: bool,
 }
@@ -50,7 +50,7 @@ pub struct RunReport {
     pub outcomes: Vec<Outcome>,
     /// Why the next record has no outcome, if there is one.
     pub rest: Rest,
-    /// A hash of the document that a retry has read.
+    /// A hash of the document that a run has read that is apart.
     pub document: u64,
 }
 
@@ -122,7 +122,7 @@ impl RunReport {
             failure: first,
             records,
         } = &mut self.rest
-            && first.code == failure.code
+            && first.is_like(&failure)
             && self.outcomes.len() + *records == failed.start
         {
             *records += failed.len();
@@ -134,5 +134,48 @@ impl RunReport {
         self.outcomes.clear();
         let failure = failure.clone();
         self.rest = Rest::Failed { failure, records };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::store::Class;
+
+    #[test]
+    fn a_report_ends_at_the_first_statement_that_missed_or_failed() {
+        // What became of each statement in turn, and then the outcomes and failures that are left.
+        for (statements, outcomes, failed) in [
+            ("....", 4, 0),
+            (".m..", 1, 0),
+            (".maa", 1, 0),
+            (".aab", 1, 2),
+            ("aa.a", 0, 2),
+            ("amaa", 0, 1),
+        ] {
+            let mut report = RunReport {
+                outcomes: vec![Outcome::Updated; 4],
+                ..RunReport::default()
+            };
+            for (index, result) in statements.bytes().enumerate() {
+                match result {
+                    b'.' => {}
+                    b'm' => report.miss(index, true),
+                    code => report.fail(
+                        index..index + 1,
+                        Failure::new(Class::Unknown, code.into(), "").into(),
+                    ),
+                }
+            }
+            let records = match report.rest {
+                Rest::Failed { records, .. } => records,
+                _ => 0,
+            };
+            assert_eq!(
+                (report.outcomes.len(), records),
+                (outcomes, failed),
+                "{statements}"
+            );
+        }
     }
 }

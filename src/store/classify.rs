@@ -97,6 +97,11 @@ impl Failure {
         }
     }
 
+    /// A duplicate key has one code, and a class by its index.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.code, self.class) == (other.code, other.class)
+    }
+
     /// `mongos` reports a shard's error for a whole command as one for each statement. BadValue and
     /// TypeMismatch can be about a whole command, so there they do not show that a record is at fault.
     pub(super) fn note_mongos(&mut self, is_alone: bool) {

@@ -22,6 +22,8 @@ pub struct CollectionInfo {
     pub(super) collation: DefaultCollation,
     /// A validator or another unique index may refuse a value.
     pub may_refuse: bool,
+    /// So may a text or a geospatial index, though seldom.
+    pub(super) has_special_index: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -66,6 +68,7 @@ impl Store {
             index: index.name.clone(),
             topology: topology?,
             collation: DefaultCollation::among(&indexes),
+            has_special_index: indexes.iter().any(|index| index.special),
             may_refuse: indexes.iter().any(|i| i.unique && !i.is_on(key)) || has_validator?,
         }))
     }

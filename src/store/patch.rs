@@ -19,7 +19,7 @@ use mongodb::bson::{
     RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawbson, rawdoc,
 };
 
-use crate::merge::document::{NOTHING, View, size};
+use crate::merge::document::{Entry, NOTHING, View, size};
 use crate::merge::{Edit, Edits};
 use crate::mongo::MAX_STATEMENT_BYTES;
 
@@ -28,20 +28,24 @@ const MAX_PATCH_BYTES: usize = MAX_STATEMENT_BYTES - (1 << 20);
 const SMALL_VALUE_BYTES: usize = 1024;
 
 pub fn patch(edits: &Edits, stored: &View) -> RawDocumentBuf {
-    let whole = patch_guarding(usize::MAX, edits, stored);
-    if whole.as_bytes().len() <= MAX_PATCH_BYTES {
-        return whole;
+    // If the old and the new values do not fit one command, only their stamps guard the largest.
+    let mut max_bytes = MAX_STATEMENT_BYTES;
+    loop {
+        let patch = patch_guarding(max_bytes, edits, stored);
+        if patch.as_bytes().len() <= MAX_PATCH_BYTES || max_bytes <= SMALL_VALUE_BYTES {
+            return patch;
+        }
+        max_bytes /= 8;
     }
-    drop(whole);
-    // The old and the new values do not fit one command, so only their stamps guard the large ones.
-    patch_guarding(SMALL_VALUE_BYTES, edits, stored)
 }
 
 fn patch_guarding(max_bytes: usize, edits: &Edits, stored: &View) -> RawDocumentBuf {
     let [mut was, mut absent, mut set, mut add, mut inside] = Default::default();
-    let mut guard = |name: &CStr| match stored.get(name) {
+    let mut guard = |name: &CStr| match stored.entry(name).map(Entry::value) {
         None => RawDocumentBuf::append(&mut absent, name, RawBsonRef::Null),
-        Some(value) if size(value) <= max_bytes => RawDocumentBuf::append(&mut was, name, value),
+        Some(Some(value)) if size(value) <= max_bytes => {
+            RawDocumentBuf::append(&mut was, name, value)
+        }
         Some(_) => {}
     };
     for (name, edit) in edits.iter() {
@@ -146,7 +150,9 @@ impl<'a> Shape<'a> {
         }
         for (name, inner) in &self.inside {
             let patch = format!("{patch}.in.{name}");
-            let guard = inner.guard(&format!("{stored}.{name}"), &patch);
+            let parent = format!("{stored}.{name}");
+            let is_object = rawbson!({"$eq": [{"$type": parent.as_str()}, "object"]});
+            let guard = rawbson!({"$cond": [is_object, inner.guard(&parent, &patch), false]});
             all.push(rawdoc! {"$cond": [patch, guard, true]});
         }
         rawbson!({"$and": all})

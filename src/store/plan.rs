@@ -8,7 +8,7 @@ use mongodb::bson::{DateTime, RawArrayBuf, RawBsonRef, RawDocument, RawDocumentB
 
 use super::read::SIZE;
 use super::{Batch, CollectionInfo, Outcome, Run, RunReport, Statements, patch};
-use crate::merge::document::{self, View};
+use crate::merge::document;
 use crate::merge::sources::BY_SOURCE;
 use crate::merge::{Edit, ID, Record, Rules, merge, new_document};
 use crate::mongo::Verb;
@@ -32,7 +32,7 @@ pub struct Plan<'a> {
     inserts: Command,
     /// The patches of first tries, which will share statements.
     patches: Vec<(Target, ObjectId, RawDocumentBuf)>,
-    retries: Command,
+    apart: Command,
     /// An ordered command for each run that has several statements in turn.
     in_turn: Vec<Command>,
 }
@@ -92,7 +92,7 @@ impl<'a> Plan<'a> {
             reports: vec![RunReport::default(); batch.runs.len()],
             inserts: Command::new(Verb::Insert, false),
             patches: Vec::new(),
-            retries: Command::new(Verb::Update, true),
+            apart: Command::new(Verb::Update, true),
             in_turn: Vec::new(),
         }
     }
@@ -100,7 +100,7 @@ impl<'a> Plan<'a> {
     /// Plans the run at `index`, and says whether there is room for another.
     pub fn add(&mut self, index: usize, stored: Option<&RawDocument>) -> bool {
         let run = &self.batch.runs[index];
-        if run.is_retry {
+        if run.is_apart {
             let mut hasher = DefaultHasher::new();
             stored.map(RawDocument::as_bytes).hash(&mut hasher);
             self.reports[index].document = hasher.finish();
@@ -143,13 +143,13 @@ impl<'a> Plan<'a> {
         let id = stored.and_then(|stored| stored.get_object_id(ID).ok());
         match (change, id) {
             (Change::None, _) => {}
-            (Change::Insert(document), _) if !run.is_retry => self.inserts.push(target, document),
-            (Change::Patch { patch, .. }, Some(id)) if !run.is_retry => {
+            (Change::Insert(document), _) if !run.is_apart => self.inserts.push(target, document),
+            (Change::Patch { patch, .. }, Some(id)) if !run.is_apart => {
                 self.patches.push((target, id, patch));
             }
             (change, _) => {
                 if let Some((statement, _)) = self.own_statement(run, change, stored) {
-                    self.retries.push(target, statement);
+                    self.apart.push(target, statement);
                 }
             }
         }
@@ -192,8 +192,8 @@ impl<'a> Plan<'a> {
             }
         }
         if is_independent {
-            self.retries.targets.append(&mut command.targets);
-            self.retries.statements.append(&mut command.statements);
+            self.apart.targets.append(&mut command.targets);
+            self.apart.statements.append(&mut command.statements);
         } else {
             self.in_turn.push(command);
         }
@@ -218,17 +218,18 @@ impl<'a> Plan<'a> {
             self.bytes += document.as_bytes().len();
             return Ok(Change::Insert(document));
         };
-        let view = View::new(stored);
+        let view = self.rules.view(stored);
         let mut edits = merge(&view, records, self.rules, self.now).map_err(|e| e.to_string())?;
         if !edits.has_changes() {
             return Ok(Change::None);
         }
         let is_whole_run = records.len() == run.records.len();
         // A source's subdocument is its own, so that write lands however busy the company's fields
-        // are. But a validator must see all of a record at once.
+        // are. But what can refuse a value must see all of a record at once.
         let is_partial = run.is_contended
             && is_whole_run
             && !self.info.may_refuse
+            && !self.info.has_special_index
             && view.object(BY_SOURCE).is_some()
             && ensure_fits(unread + edits.apply(&view).as_bytes().len()).is_ok()
             && edits.narrow_to(BY_SOURCE);
@@ -301,7 +302,7 @@ impl<'a> Plan<'a> {
                 .push(self.info.collation.make_raw_simple(statement));
         }
         shared.targets = patches.into_iter().map(|(target, ..)| target).collect();
-        let mut commands = vec![self.inserts, shared, self.retries];
+        let mut commands = vec![self.inserts, shared, self.apart];
         commands.append(&mut self.in_turn);
         commands.retain(|command| !command.targets.is_empty());
         (self.reports, commands)
@@ -318,7 +319,7 @@ impl Change {
     }
 }
 
-/// The bytes of the fields that the read left out. Only a retry's read tells.
+/// The bytes of the fields that the read left out. Only an exact read tells.
 fn unread_bytes(stored: Option<&RawDocument>) -> usize {
     let Some((stored, whole)) =
         stored.and_then(|stored| Some((stored, stored.get_i32(SIZE).ok()?)))

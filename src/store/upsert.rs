@@ -67,10 +67,10 @@ impl Store {
         batch: &Batch,
         info: &CollectionInfo,
     ) -> Result<bool, Error> {
-        let is_retry = batch.runs.iter().any(|run| run.is_retry);
+        let is_exact = batch.runs.iter().any(|run| run.is_apart);
         // While all keys are new the read finds nothing, and only the index need be looked for.
         if batch.expects_new_keys
-            && !is_retry
+            && !is_exact
             && batch.runs.len() >= MIN_UNREAD_BATCH
             && self.index_has_entries(info).await
         {
@@ -91,7 +91,7 @@ impl Store {
         let how = Read {
             concern,
             collation: info.collation,
-            is_exact: is_retry,
+            is_exact,
         };
         let keys: Vec<&Key> = batch.runs.iter().map(|run| &run.records[0].key).collect();
         let is_replicated = self
@@ -104,18 +104,21 @@ impl Store {
                 || self.mongo.topology(WRITE_DEADLINE).await? != Topology::Standalone))
     }
 
-    /// `mongos` does not know the time of a write whose reply it missed. A write of nothing to the
-    /// same shard waits until that is durable, so the read then shows it.
+    /// A write of nothing waits until all that its server has is durable. So the read then shows an
+    /// earlier try, even through a `mongos` that has missed the reply.
     async fn await_earlier_tries(&self, batch: &Batch, info: &CollectionInfo) -> Result<(), Error> {
-        if info.topology != Topology::Sharded {
-            return Ok(());
-        }
-        let repeats = batch
-            .runs
-            .iter()
-            .filter(|run| run.is_retry || run.is_redelivered);
-        let keys: Vec<Key> = repeats.map(|run| run.records[0].key.clone()).collect();
-        self.probe_keys(&keys).await
+        let unconfirmed = batch.runs.iter().filter(|run| run.is_unconfirmed);
+        let most = if info.topology == Topology::Sharded {
+            usize::MAX
+        } else {
+            1
+        };
+        let keys: Vec<Key> = unconfirmed
+            .take(most)
+            .map(|run| run.records[0].key.clone())
+            .collect();
+        let probed = self.probe_keys(&keys).await;
+        probed.map_err(|error| Error::Passing(error.to_string()))
     }
 
     /// Waits until the records that the read showed to be stored are durable. A write that changes
@@ -202,7 +205,7 @@ fn take_shared_reply(command: &Command, written: &Written, report: &mut Report) 
     }
     if is_in_doubt {
         for target in &command.targets {
-            report.runs[target.run].miss(0, written.modified > 0);
+            report.runs[target.run].miss(0, true);
         }
     }
 }

@@ -167,7 +167,7 @@ async fn a_large_group_in_a_collection_larger_than_a_sorted_run_becomes_one() {
 
 #[tokio::test]
 async fn a_rename_keeps_what_workers_have_written_under_the_new_name() {
-    let settings = "[record]\nkeep = ['city']\nmerge = { address = 'newest', code = 'first' }";
+    let settings = "[record]\nmerge = { city = 'newest', address = 'newest', code = 'first' }";
     for (old, new, setting, value) in [
         ("Old", "New", "record.corrections_file", "c.csv"),
         ("甲（北京）", "甲(北京)", "record.fold_width", "true"),

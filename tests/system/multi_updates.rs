@@ -23,10 +23,12 @@ pub async fn start_profiling(scene: &Scene) {
 
 /// The update statements of this kind that the server has run, but for the worker's probes.
 pub async fn statements(scene: &Scene, is_multi: bool) -> u64 {
-    let multi = if is_multi { "$eq" } else { "$ne" };
+    // The profiler cuts a long command short.
+    let is_shared = [doc! {"command.multi": true}, doc! {"nMatched": {"$gt": 1}}];
+    let any_or_none = if is_multi { "$or" } else { "$nor" };
     let filter = doc! {
-        "op": "update", "ns": format!("{}.companies", scene.name),
-        "command.multi": {multi: true}, "command.q.name": {"$ne": ""},
+        "op": "update", "ns": format!("{}.companies", scene.name), "command.q.name": {"$ne": ""},
+        any_or_none: is_shared.to_vec(),
     };
     let profile = scene.database.collection::<Document>("system.profile");
     profile.count_documents(filter).await.unwrap()

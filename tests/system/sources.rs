@@ -249,7 +249,7 @@ async fn settings_that_cannot_work_exit_2_with_the_reason() {
         ("sources = ['$a']", "cannot be stored"),
         (&many, "at most 32"),
         ("sources = ['a']\nmerge.by_source = 'first'", "by_source"),
-        ("sources = ['a']\nkeep = ['changed_at']", "changed_at"),
+        ("sources = ['a']\nmerge.changed_at = 'first'", "changed_at"),
         ("merge.x = 'current'", "record.sources"),
         (
             "merge.x = { rule = 'first', prefer = ['a'] }",

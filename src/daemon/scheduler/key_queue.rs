@@ -62,7 +62,8 @@ impl KeyQueue {
             .min(retry.and_then(|retry| retry.max_run).unwrap_or(usize::MAX));
         let mut run = Run {
             statements,
-            is_retry: retry.is_some(),
+            is_apart: retry.is_some_and(|retry| retry.is_apart),
+            is_unconfirmed: retry.is_some_and(|retry| retry.is_unconfirmed),
             is_contended: retry.is_some_and(Retry::is_contended),
             ..Run::default()
         };
@@ -79,7 +80,7 @@ impl KeyQueue {
                     break;
                 }
             }
-            run.is_redelivered |= job.is_redelivered;
+            run.is_unconfirmed |= job.is_redelivered;
             run.records.push(job.record.clone());
         }
         (self.jobs.drain(..run.records.len()).collect(), run)

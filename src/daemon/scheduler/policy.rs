@@ -39,6 +39,9 @@ pub struct Retry {
     /// A write that missed may have stored the records after all.
     pub may_have_landed: bool,
     pub trial: Option<Trial>,
+    /// These two are as in `Run`.
+    pub is_apart: bool,
+    pub is_unconfirmed: bool,
     misses: u32,
     refusals: usize,
 }
@@ -47,6 +50,7 @@ pub struct Retry {
 #[derive(Clone, Copy)]
 pub struct Trial {
     code: i32,
+    class: Class,
     /// As in `RunReport`.
     document: u64,
     /// A permanent error only has to repeat.
@@ -90,9 +94,16 @@ pub enum Cause {
 
 const AT_ONCE: Directive = Directive::Retry(Duration::ZERO);
 
+impl Trial {
+    fn is_for(&self, failure: &Failure) -> bool {
+        (self.code, self.class) == (failure.code, failure.class)
+    }
+}
+
 impl Retry {
+    /// Only at every other miss, so that the tries in between write all of the records.
     pub fn is_contended(&self) -> bool {
-        self.misses >= CONTENDED
+        self.misses >= CONTENDED && self.misses.is_multiple_of(2) && self.trial.is_none()
     }
 
     /// The first record has got its outcome after all.
@@ -124,6 +135,8 @@ impl Retry {
             Rest::Missed { may_have_landed } => return self.after_miss(attempt, *may_have_landed),
             Rest::Failed { failure, records } => (failure, *records),
         };
+        self.is_unconfirmed = matches!(failure.class, Class::Server | Class::Batch);
+        self.is_apart |= !self.is_unconfirmed;
         let fault = codes.fault(failure.code, attempt.now);
         let is_permanent = failure.class == Class::Permanent
             || failure.class == Class::Unknown && settings.permanent_codes.contains(&failure.code);
@@ -172,13 +185,14 @@ impl Retry {
 
     fn after_miss(&mut self, attempt: &Attempt, may_have_landed: bool) -> Directive {
         self.misses += 1;
+        self.is_apart = true;
         self.may_have_landed |= may_have_landed;
         // With no further records, the next read shows if the write has landed after all.
         self.max_run = Some(attempt.records - attempt.report.outcomes.len());
         if self.statements == Statements::Independent {
             (self.statements, self.refusals) = (Statements::InTurn, 0);
         }
-        if self.is_contended() {
+        if self.misses >= CONTENDED {
             self.in_smaller_batch(attempt);
         }
         if self.misses >= MANY_MISSES {
@@ -201,9 +215,10 @@ impl Retry {
         attempt: &Attempt,
     ) -> &mut Trial {
         (self.statements, self.max_run) = (Statements::Independent, Some(records));
-        self.trial.take_if(|trial| trial.code != failure.code);
+        self.trial.take_if(|trial| !trial.is_for(failure));
         let trial = self.trial.get_or_insert(Trial {
             code: failure.code,
+            class: failure.class,
             document: 0,
             needs_control: true,
             since: attempt.now,
@@ -220,7 +235,7 @@ impl Retry {
         records: usize,
         attempt: &Attempt,
     ) -> Directive {
-        if self.trial.is_some_and(|trial| trial.code == failure.code) {
+        if self.trial.is_some_and(|trial| trial.is_for(failure)) {
             return self.refuse(records, failure);
         }
         let is_other_error = self.trial.is_some();
@@ -239,7 +254,7 @@ impl Retry {
         attempt: &Attempt,
         wait: Option<Duration>,
     ) -> Directive {
-        let is_repeat = self.trial.is_some_and(|trial| trial.code == failure.code);
+        let is_repeat = self.trial.is_some_and(|trial| trial.is_for(failure));
         let trial = self.continue_trial(failure, records, attempt);
         trial.rounds = match attempt.control {
             Some(Ok(())) if is_repeat => trial.rounds.saturating_add(1),
@@ -274,6 +289,7 @@ impl Retry {
         *self = Self {
             statements,
             refusals,
+            is_apart: true,
             ..Self::default()
         };
         Directive::Refuse(records, failure.clone())

@@ -5,7 +5,7 @@
 
 use mongodb::bson::{DateTime, RawBsonRef, RawDocument, rawdoc};
 
-use crate::merge::document::{View, size};
+use crate::merge::document::size;
 use crate::merge::{Key, Record, Rules, merge};
 use crate::store::{Read, Store};
 use crate::text;
@@ -109,7 +109,7 @@ impl Diff {
 
 impl Changes {
     fn add(&mut self, record: &Record, stored: Option<&RawDocument>, rules: &Rules) {
-        let Some(before) = stored.map(View::new) else {
+        let Some(before) = stored.map(|stored| rules.view(stored)) else {
             return self.new.add(&record.key, String::new);
         };
         let after = match merge(&before, &[record], rules, DateTime::now()) {
@@ -124,7 +124,7 @@ impl Changes {
                 return self.refused.add(&record.key, why);
             }
         };
-        let after = View::new(&after);
+        let after = rules.view(&after);
         for update in &record.updates {
             let (field, changes) = (&rules.table[update.row], &mut self.fields[update.row]);
             let (old, Some(new)) = (field.value(&before), field.value(&after)) else {

@@ -77,7 +77,7 @@ pub async fn retract(
         let next = found.try_next().await?;
         if let Some((company, size)) = &next {
             progress.advance(1);
-            let view = View::new(company);
+            let view = retraction.rules.view(company);
             if retraction.concerns(&view) {
                 ids.push(scan::id_of(company)?);
                 bytes += size;
@@ -130,13 +130,13 @@ async fn apply_batch(
         let mut steps = Vec::new();
         let mut companies = pin!(scan::whole(store, scan::with_ids(ids)).await?);
         while let Some(before) = companies.try_next().await? {
-            let view = View::new(&before);
+            let view = retraction.rules.view(&before);
             let Some(after) = retraction.apply(&view) else {
                 continue;
             };
             let (id, is_removed) = (
                 scan::id_of(&before)?,
-                retraction.leaves_nothing(&View::new(&after)),
+                retraction.leaves_nothing(&retraction.rules.view(&after)),
             );
             let subdocument = retraction
                 .source
@@ -184,11 +184,11 @@ fn step(
 impl Summary {
     /// Counts what the retraction does to this company, if anything.
     fn add(&mut self, company: &RawDocument, retraction: &Retraction) {
-        let before = &View::new(company);
+        let before = &retraction.rules.view(company);
         let Some(after) = retraction.apply(before) else {
             return;
         };
-        let after = &View::new(&after);
+        let after = &retraction.rules.view(&after);
         let (rules, is_removed) = (retraction.rules, retraction.leaves_nothing(after));
         self.companies += 1;
         let removed = &mut self.companies_removed;

@@ -53,7 +53,7 @@ pub fn examine(stored: &RawDocument, rules: &Rules, report: &mut Summary) -> (Ke
         });
     }
 
-    let view = View::new(stored);
+    let view = rules.view(stored);
     let mut all_needs = Vec::new();
     for field in &rules.table {
         all_needs.extend(
@@ -100,7 +100,7 @@ fn change_by_source(before: &View, rules: &Rules) -> Option<Change> {
     let stored = before.raw().filter(|_| rules.sources.is_on())?;
     let fixed = merge_sources(&stored.to_owned(), &[before], None, rules)
         .filter(|fixed| **fixed != *stored)?;
-    let after = View::new(&fixed);
+    let after = rules.view(&fixed);
     let mut pairs = vec![(String::new(), before, &after)];
     for source in rules.sources.iter() {
         let [before, after] =
@@ -165,7 +165,7 @@ fn name_correction(stored: &RawDocument, rules: &Rules) -> Option<usize> {
 /// Sets `has_matched` for each correction that applies to the document.
 pub fn mark_corrections(stored: &RawDocument, rules: &Rules, has_matched: &mut [bool]) {
     let mut matched = Vec::from_iter(name_correction(stored, rules));
-    let company = View::new(stored);
+    let company = rules.view(stored);
     let subdocuments = rules.sources.subdocuments(&company);
     let documents = subdocuments
         .iter()

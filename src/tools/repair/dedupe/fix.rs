@@ -53,17 +53,17 @@ fn step(
     let survivor = group.remove(0);
     // Under the unique index, the survivor can take the key only once no twin has it.
     let is_key_taken = is_indexed && group.iter().any(|twin| key::is_in(twin, &part.key, rules));
-    let before = View::new(&survivor);
+    let before = rules.view(&survivor);
     if is_key_taken {
         let mut edits = Edits::default();
         for name in &rules.key_names {
             let own = before.get(name.as_str()).map(Value::Borrowed);
             edits.put(name, own.map_or(Edit::Remove, Edit::Set));
         }
-        merged = edits.apply(&View::new(&merged));
+        merged = edits.apply(&rules.view(&merged));
     }
     let differs = merged != survivor;
-    let after = View::new(&merged);
+    let after = rules.view(&merged);
     if rules.timestamps && without_sources(&before, rules) != without_sources(&after, rules) {
         let mut edits = Edits::default();
         edits.put(UPDATED_AT, Edit::Set(Value::owned(DateTime::now())));

@@ -30,13 +30,13 @@ pub fn merge(
         .position(|document| key::is_in(document, key, rules));
     let views = group
         .iter()
-        .map(|document| View::new(document))
+        .map(|document| rules.view(document))
         .collect_vec();
     let group = views.iter().collect_vec();
     let merged = merge_fields(&group, in_use, rules)?;
     let merged = merge_sources(&merged, &group, in_use, rules).unwrap_or(merged);
 
-    let (merged, mut edits) = (View::new(&merged), Edits::default());
+    let (merged, mut edits) = (rules.view(&merged), Edits::default());
     // Having the key marks the document in use. So the result does not get it while that document
     // may still be among the twins to come.
     if is_last || in_use.is_some() {
@@ -96,7 +96,7 @@ fn merge_fields(group: &[&View], in_use: Option<usize>, rules: &Rules) -> Option
             field.write(&mut edits, &before, after);
         }
     }
-    Some(edits.apply(&View::new(&filled)))
+    Some(edits.apply(&rules.view(&filled)))
 }
 
 /// The paths that the worker writes, and their parents.
@@ -171,9 +171,9 @@ pub fn merge_sources(
         BY_SOURCE,
         Edit::Set(Value::owned(merged_by_source(group, in_use, rules))),
     );
-    let merged = edits.apply(&View::new(merged));
+    let merged = edits.apply(&rules.view(merged));
 
-    let (company, mut edits) = (View::new(&merged), Edits::default());
+    let (company, mut edits) = (rules.view(&merged), Edits::default());
     let subdocuments = rules.sources.subdocuments(&company);
     for field in rules.table.iter().filter(|field| field.is_remembered()) {
         let before = field.stamped(&company);
@@ -239,7 +239,7 @@ fn merged_by_source(group: &[&View], in_use: Option<usize>, rules: &Rules) -> Ra
                 if in_use == Some(*index) {
                     own_in_use = Some(subdocuments.len());
                 }
-                subdocuments.push(without_lost(&View::new(subdocument), rules));
+                subdocuments.push(without_lost(&rules.view(subdocument), rules));
             }
         }
         match merge_subdocuments(&subdocuments, own_in_use, rules) {
@@ -257,7 +257,7 @@ fn merge_subdocuments(
 ) -> Option<RawDocumentBuf> {
     let views = group
         .iter()
-        .map(|document| View::new(document))
+        .map(|document| rules.view(document))
         .collect_vec();
     let merged = merge_fields(&views.iter().collect_vec(), in_use, rules)?;
     let mut edits = Edits::default();
@@ -267,7 +267,7 @@ fn merge_subdocuments(
     if let Some(last) = changes.max() {
         edits.put(CHANGED_AT, Edit::Set(Value::owned(last)));
     }
-    Some(edits.apply(&View::new(&merged)))
+    Some(edits.apply(&rules.view(&merged)))
 }
 
 /// The subdocument without the values that the corrections remove, and without their stamps.

@@ -10,7 +10,6 @@ use super::merge::merge;
 use super::parts;
 use super::report::Tally;
 use super::sorter::Sorter;
-use crate::merge::document::View;
 use crate::store::Store;
 use crate::tools::repair::{Progress, SAMPLES, brief};
 
@@ -40,11 +39,11 @@ pub async fn dropped(
             };
             let views = group
                 .iter()
-                .map(|document| View::new(document))
+                .map(|document| store.rules.view(document))
                 .collect_vec();
             dropped::dropped(
                 &views.iter().collect_vec(),
-                &View::new(&merged),
+                &store.rules.view(&merged),
                 &store.rules,
                 &mut |field, before, after| {
                     let has_room =

@@ -104,7 +104,7 @@ fn holders(
     path: &FieldPath,
     rules: &Rules,
 ) -> impl Iterator<Item = Holder> {
-    let view = View::new(document);
+    let view = View::new(document, &|_| true);
     let field = rules.table.iter().find(|field| field.path == *path);
     let value = match field.map(|field| stored::read(&view, field, rules)) {
         Some(Reading::Value { value, .. }) => Some(value),
