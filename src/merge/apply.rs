@@ -126,14 +126,14 @@ impl<'v, 'a> Merge<'v, 'a> {
     fn merge_field(&mut self, field: &'a Field, sent: &[Sent<'a>]) -> Result<(), Conflict> {
         let new = stamped(field, sent.iter());
         let before = field.read(self.company.stored)?;
+        let mut after = field.rule.apply(field, before.clone(), &new)?;
         let (sources, has_source_changed) = self.merge_into_sources(field, sent)?;
-
-        let mut start = before.clone();
         let may_unpin = may_unpin(field, sent, self.rules);
         if may_unpin {
-            start.value = resolve(field, &sources, self.rules).value;
+            let value = resolve(field, &sources, self.rules).value;
+            let stamp = before.stamp;
+            after = field.rule.apply(field, Stamped { value, stamp }, &new)?;
         }
-        let mut after = field.rule.apply(field, start, &new)?;
         let derived = derive(field, &sources);
         let is_by_rule = derived.is_none() && !may_unpin;
         after.value = derived.or(after.value);
