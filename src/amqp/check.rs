@@ -89,6 +89,14 @@ impl Connection {
                 Finding::ok(check, format!("{name} holds {}", counted(count, "message")))
             });
         }
+        let lock = self.declare(
+            Queue::Lock,
+            QueueDeclareOptions::durable(),
+            bad_argument("x-message-ttl"),
+        );
+        if is_refused(lock.await) {
+            findings.push(self.broker.forbidden_lock());
+        }
         if is_refused(self.try_consuming().await) {
             lacking.push(format!("read on {}", self.broker.queue));
         }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use jiff::Timestamp;
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable};
+use mongodb::bson::DateTime;
 use uuid::Uuid;
 
-use super::message::{ORIGIN, REPLAY_ID, encode, table_of, text_of, text_value};
+use super::message::{ORIGIN, REPLAY_ID, TIME_MS, encode, table_of, text_of, text_value};
 use super::publisher::PERSISTENT;
 use super::{Content, Error, Message, Outgoing, Publisher, Queue, Receipt, Trace};
 use crate::merge::Rejection;
@@ -20,7 +21,9 @@ const DETAIL: &str = "x-reject-detail";
 const TIME: &str = "x-reject-time";
 /// As a property, a priority would let letters overtake each other in the dead queue.
 const PRIORITY: &str = "x-reject-priority";
-const OWN_HEADERS: [&str; 7] = [ID, REASON, DETAIL, TIME, PRIORITY, REPLAY_ID, ORIGIN];
+const OWN_HEADERS: [&str; 8] = [
+    TIME_MS, ID, REASON, DETAIL, TIME, PRIORITY, REPLAY_ID, ORIGIN,
+];
 
 /// Never copied: these headers would route a copy elsewhere, or describe the previous queue.
 const UNSAFE_HEADERS: [&str; 4] = ["CC", "BCC", "x-delivery-count", "x-acquired-count"];
@@ -56,6 +59,7 @@ impl Reject {
             (DETAIL, text_value(&self.rejection.detail)),
             (TIME, text_value(&format!("{:.3}", self.time))),
             (ORIGIN, original.origin_table()),
+            time_header(original.time(self.message.received)),
         ];
         let trace = original.trace();
         let letter = copy(original, Queue::Dead, &headers, publisher.frame_max());
@@ -63,7 +67,23 @@ impl Reject {
     }
 }
 
+fn time_header(time: DateTime) -> (&'static str, AMQPValue) {
+    (TIME_MS, AMQPValue::LongLongInt(time.timestamp_millis()))
+}
+
 impl Message {
+    /// A copy for the work queue, with no returns counted against it.
+    pub async fn renewed(&self, publisher: &Publisher) -> Result<Outgoing, Error> {
+        let original = self.load().await?;
+        // It goes behind the messages that came with it, and must not win a tie against them.
+        let just_before = DateTime::from_millis(self.received.timestamp_millis() - 1);
+        let headers = [
+            (ORIGIN, original.origin_table()),
+            time_header(original.time(just_before)),
+        ];
+        Ok(copy(original, Queue::Work, &headers, publisher.frame_max()))
+    }
+
     /// A hash of the body and properties that stays the same when the message is redelivered.
     pub async fn fingerprint(&self) -> Result<u64, Error> {
         let copy = copy(self.load().await?, Queue::Dead, &[], usize::MAX);
@@ -114,7 +134,7 @@ fn copy(
         (Some(level), Queue::Dead) => {
             headers.insert(PRIORITY.into(), text_value(&level.to_string()));
         }
-        (None, _) => {}
+        _ => {}
     }
 
     let size = |properties: &BasicProperties| encode(properties).map_or(usize::MAX, |b| b.len());
@@ -206,7 +226,15 @@ impl DeadLetter {
         publisher: &Publisher,
     ) -> Result<Outgoing, Error> {
         let original = self.message.load().await?;
-        let mark = [(REPLAY_ID, text_value(replay_id))];
-        Ok(copy(original, queue, &mark, publisher.frame_max()))
+        let mut headers = vec![(REPLAY_ID, text_value(replay_id))];
+        // A letter of the broker's, or of an earlier release, may only say when it was rejected.
+        let rejected = self
+            .time
+            .as_ref()
+            .and_then(|time| DateTime::parse_rfc3339_str(time).ok());
+        if let Some(time) = original.sent_at().or(rejected) {
+            headers.push(time_header(time));
+        }
+        Ok(copy(original, queue, &headers, publisher.frame_max()))
     }
 }

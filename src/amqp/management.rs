@@ -27,9 +27,22 @@ pub struct ManagedQueue {
     /// Missing, like the counts, until the queue's first sample.
     effective_policy_definition: Option<Value>,
     pub messages_unacknowledged: Option<u64>,
+    #[serde(default)]
+    consumer_details: Vec<Value>,
 }
 
 impl ManagedQueue {
+    /// Each consumer's tag and connection.
+    pub(super) fn consumers(&self) -> Vec<String> {
+        let mut names = Vec::new();
+        for consumer in self.consumer_details.iter().take(10) {
+            let tag = consumer["consumer_tag"].as_str().unwrap_or_default();
+            let connection = consumer["channel_details"]["connection_name"].as_str();
+            names.push(format!("{tag} on {}", connection.unwrap_or_default()));
+        }
+        names
+    }
+
     pub(super) fn describe(self, mut info: QueueInfo) -> QueueInfo {
         info.queue_type = Some(self.queue_type);
         info.is_transient = !self.durable;

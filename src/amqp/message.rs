@@ -8,6 +8,7 @@ use std::time::Duration;
 use lapin::BasicProperties;
 use lapin::protocol::basic::{gen_properties, parse_properties};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
+use mongodb::bson::DateTime;
 use serde::Serialize;
 use serde_json::json;
 use tokio::sync::OwnedSemaphorePermit;
@@ -17,6 +18,7 @@ use tokio::time::{Instant, sleep};
 use super::spool::Extent;
 use super::{Error, Spool};
 use crate::decode::{Json, Labels};
+use crate::merge::time::is_ahead;
 use crate::text;
 
 /// Marks a message from `publish` that uses the stored field names, so no mapping applies to it.
@@ -31,6 +33,10 @@ const WAIT_FOR_ROOM: Duration = Duration::from_secs(7);
 #[derive(Clone)]
 pub struct Message {
     pub redelivered: bool,
+    /// How often a quorum queue has taken it back.
+    pub returns: i64,
+    /// By the worker's clock.
+    pub received: DateTime,
     pub body_length: usize,
     /// The bytes that its content takes in memory.
     pub size: usize,
@@ -104,6 +110,10 @@ pub(super) fn text_of(value: &AMQPValue) -> Option<String> {
     Some(value.as_long_string()?.to_string())
 }
 
+pub(super) fn integer_of(value: &AMQPValue) -> Option<i64> {
+    to_json(value).as_i64()
+}
+
 pub(super) fn text_value(text: &str) -> AMQPValue {
     AMQPValue::LongString(text.into())
 }
@@ -127,10 +137,12 @@ impl Message {
     pub async fn keep(
         content: Content,
         redelivered: bool,
+        received: DateTime,
         spool: &Arc<Spool>,
         is_only: impl Fn() -> bool,
     ) -> Result<Self, Error> {
         let (body_length, size) = (content.body.len(), content.size());
+        let returns = content.header("x-delivery-count").and_then(integer_of);
         let (mut content, mut give_up) = (content, None);
         let storage = loop {
             let share = spool.reserve_memory(size);
@@ -156,6 +168,8 @@ impl Message {
         };
         Ok(Self {
             redelivered,
+            returns: returns.filter(|_| redelivered).unwrap_or(0),
+            received,
             body_length,
             size,
             storage,
@@ -198,11 +212,14 @@ fn read((extent, route): &(Extent, Route), body_length: usize) -> io::Result<Con
 pub(super) const ORIGIN: &str = "x-origin";
 /// Marks the copies that one `dead` command has published.
 pub(super) const REPLAY_ID: &str = "x-replay-id";
+/// A copy's time, which is that of the original, in Unix milliseconds.
+pub(super) const TIME_MS: &str = "x-time-ms";
+const BROKER_TIME: &str = "timestamp_in_ms";
 const EXCHANGE: &str = "exchange";
 const ROUTING_KEY: &str = "routing_key";
 const TIMESTAMP: &str = "timestamp";
 /// The broker's interceptors set these on each message that is published, a replay included.
-const BROKER_HEADERS: [&str; 2] = ["timestamp_in_ms", "x-routed-by"];
+const BROKER_HEADERS: [&str; 2] = [BROKER_TIME, "x-routed-by"];
 
 /// The fields that help an operator find a message's producer.
 #[derive(Default, Serialize)]
@@ -237,6 +254,25 @@ impl Content {
             TIMESTAMP => self.properties.timestamp().map(AMQPValue::Timestamp),
             header => self.header(header).cloned(),
         }
+    }
+
+    /// The time that the message brings: that of the original if it is a copy, or else the broker's.
+    pub fn sent_at(&self) -> Option<DateTime> {
+        self.properties.headers().as_ref()?;
+        let time = self
+            .header(TIME_MS)
+            .cloned()
+            .or_else(|| self.origin(BROKER_TIME));
+        integer_of(&time?)
+            .filter(|millis| *millis > 0)
+            .map(DateTime::from_millis)
+    }
+
+    /// The time that its records get if they have no `observed_at`.
+    pub fn time(&self, received: DateTime) -> DateTime {
+        self.sent_at()
+            .filter(|time| !is_ahead(*time, received))
+            .unwrap_or(received)
     }
 
     /// The value of the header `ORIGIN` for this delivery's dead letter.

@@ -91,6 +91,13 @@ impl QueueInfo {
         self.queue_type.is_none() || may_have_policy || self.reachable_limit().is_some()
     }
 
+    /// After how many returns a message is put back as a fresh copy, if a limit may be within reach.
+    pub fn renew_after(&self) -> Option<i64> {
+        let half = self.reachable_limit().unwrap_or(DEFAULT_DELIVERY_LIMIT) / 2;
+        self.may_have_delivery_limit()
+            .then_some(half.clamp(1, DEFAULT_DELIVERY_LIMIT / 2))
+    }
+
     /// The warnings and failures for this queue. A check that passes gives no finding.
     pub fn diagnose(&self) -> Vec<Finding> {
         let (name, mut findings) = (&self.name, Vec::new());

@@ -65,6 +65,7 @@ pub struct Broker {
     pub(super) access: Access,
     pub(super) queue: ShortString,
     pub(super) dead_queue: ShortString,
+    pub(super) lock_queue: ShortString,
     pub(super) quorum: bool,
     /// An exchange and the routing keys.
     pub(super) binding: Option<(ShortString, Vec<ShortString>)>,
@@ -110,6 +111,10 @@ impl Broker {
             dead_queue: name(
                 &format!("{section}.queue, with .dead,"),
                 format!("{queue}.dead"),
+            )?,
+            lock_queue: name(
+                &format!("{section}.queue, with .lock,"),
+                format!("{queue}.lock"),
             )?,
             queue: name(&format!("{section}.queue"), queue)?,
             ..self.clone()
@@ -164,6 +169,7 @@ impl AmqpSettings {
             access: self.access()?,
             queue: name("amqp.queue", queue.clone())?,
             dead_queue: name("amqp.dead_queue", dead_queue)?,
+            lock_queue: name("amqp.queue, with .lock,", format!("{queue}.lock"))?,
             quorum,
             binding: binding("amqp", &queue, self.exchange.clone(), keys)?,
             settings: Arc::new(self),

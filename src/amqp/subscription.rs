@@ -24,6 +24,8 @@ pub struct Subscription {
     /// Whether the queue has a single active consumer. If so, a drain must not cancel, or a standby
     /// would start before the messages held here are stored.
     pub is_single_active: bool,
+    /// A message that has come back so often is near the queue's delivery limit.
+    pub renew_after: Option<i64>,
     channel: Channel,
     consumer_tag: ShortString,
     deliveries: tokio::sync::Mutex<Consumer>,
@@ -85,12 +87,15 @@ impl Connection {
         prefetch: u16,
         spool: Arc<Spool>,
     ) -> Result<Subscription, Error> {
+        self.inflow
+            .end_after_silence(self.inner.configuration().heartbeat());
         let channel = self.channel().await?;
         let deliveries = consume(&channel, &self.broker.queue, prefetch).await?;
         Ok(Subscription {
             consumer_tag: deliveries.tag(),
             deliveries: deliveries.into(),
             connection: self,
+            renew_after: queue.renew_after(),
             is_single_active: queue.is_single_active(),
             channel,
             spool,
@@ -114,7 +119,9 @@ impl Connection {
                 routing_key: delivery.routing_key,
             },
         };
-        let message = Message::keep(content, delivery.redelivered, spool, is_only).await?;
+        let received = self.inflow.last_read().into();
+        let message =
+            Message::keep(content, delivery.redelivered, received, spool, is_only).await?;
         let receipt = Receipt {
             tag: delivery.delivery_tag,
             acker: delivery.acker,

@@ -3,7 +3,6 @@
 use lapin::options::{QueueBindOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
-use super::connection::close_channel;
 use super::error::{ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, in_time};
 use super::message::text_value;
 use super::{Broker, Connection, Error};
@@ -12,6 +11,7 @@ use super::{Broker, Connection, Error};
 pub enum Queue {
     Work,
     Dead,
+    Lock,
 }
 
 #[derive(Default)]
@@ -26,6 +26,7 @@ impl Broker {
         match queue {
             Queue::Work => &self.queue,
             Queue::Dead => &self.dead_queue,
+            Queue::Lock => &self.lock_queue,
         }
     }
 }
@@ -91,7 +92,7 @@ impl Connection {
             .is_ok()
     }
 
-    /// Uses a new channel, because a refused declare closes its channel.
+    /// A refused declare closes its channel, so only one that succeeds leaves it for the next.
     pub(super) async fn declare(
         &self,
         queue: Queue,
@@ -99,9 +100,13 @@ impl Connection {
         arguments: FieldTable,
     ) -> Result<QueueState, Error> {
         let name = self.broker.queue_name(queue).clone();
-        let channel = self.channel().await?;
+        let spare = self.spare_channel.lock().await.take();
+        let channel = match spare {
+            Some(channel) => channel,
+            None => self.channel().await?,
+        };
         let declared = in_time(channel.queue_declare(name, options, arguments)).await?;
-        close_channel(&channel).await?;
+        *self.spare_channel.lock().await = Some(channel);
         Ok(QueueState {
             ready: declared.message_count(),
             consumers: declared.consumer_count(),

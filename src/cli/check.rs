@@ -5,6 +5,7 @@ use serde_json::json;
 
 use super::other_rules::ReplicaRules;
 use super::output::{Format, printable};
+use super::roles::{self, Roles};
 use super::success_if;
 use crate::daemon::Input;
 use crate::finding::{Finding, Status};
@@ -15,10 +16,11 @@ use crate::settings::Settings;
 pub async fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
     let store = settings.store();
     let locks = Locks::new(&settings.mongo);
-    let (broker, database, locks, replicas) = tokio::join!(
+    let (broker, database, locks, roster, replicas) = tokio::join!(
         diagnose_inputs(&settings.inputs),
         store.diagnose_fully(),
         locks.diagnose(),
+        roles::find(settings),
         ReplicaRules::find(settings)
     );
     // Invalid settings would have stopped the command before this point.
@@ -27,6 +29,9 @@ pub async fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode
     findings.extend(replicas.compare(&settings.rules));
     findings.extend(broker.into_iter().chain(database).chain(locks));
 
+    for input in &settings.inputs {
+        findings.extend(Roles::of(input, &roster).finding());
+    }
     for finding in &findings {
         let Finding { check, detail, .. } = finding;
         let status = match finding.status {

@@ -11,6 +11,7 @@ mod output;
 mod publish;
 mod retract;
 mod rewriting;
+mod roles;
 mod show;
 mod status;
 mod suggest;

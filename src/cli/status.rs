@@ -9,6 +9,7 @@ use tokio::time::Instant;
 
 use super::other_rules::ReplicaRules;
 use super::output::{self, Format, printable_lines};
+use super::roles::{self, Roles};
 use super::{Usage, success_if};
 use crate::amqp::{self, Connection, Queue};
 use crate::daemon::Input;
@@ -55,9 +56,10 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         wait_until_idle(async || of_all(&settings.inputs).await).await?;
     }
     let store = settings.store();
-    let (queues, companies, replicas) = tokio::join!(
+    let (queues, companies, roster, replicas) = tokio::join!(
         of_all(&settings.inputs),
         store.count(),
+        roles::find(settings),
         ReplicaRules::find(settings)
     );
 
@@ -70,11 +72,15 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
                     lines.push(format!("input         {}", input.name));
                 }
                 lines.extend(describe(queues));
+                let roles = Roles::of(input, &roster);
+                lines.extend(roles.describe());
                 if all.len() > 1 {
                     lines.push(String::new());
                 }
                 errors.extend(queues.management_error.iter().map(ToString::to_string));
-                rows.push(json!(queues));
+                let mut row = json!(queues);
+                roles.add_to(&mut row);
+                rows.push(row);
             }
             row = rows.first().cloned().unwrap_or(row);
             if rows.len() > 1 {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, OwnedMutexGuard, Semaphore, mpsc, oneshot};
 use tokio::task::{spawn_blocking, yield_now};
 
+use super::arrival::{Times, TimesAhead};
 use super::budget::{Budget, Credit};
 use super::message_log::DroppedFields;
 use super::scheduler::{Reply, Scheduler, Submission};
@@ -22,6 +23,7 @@ pub struct Admission {
     /// Held from reading a large message until its last slice is submitted.
     large_turn: Arc<Mutex<()>>,
     dropped: Arc<DroppedFields>,
+    ahead: TimesAhead,
 }
 
 /// A message all of whose records are valid.
@@ -60,6 +62,7 @@ impl Admission {
         Self {
             budget,
             scheduler,
+            ahead: TimesAhead::new(metrics.times_ahead.clone()),
             metrics,
             room: Arc::new(Semaphore::new(budget.records)),
             large_turn: Arc::default(),
@@ -74,11 +77,17 @@ impl Admission {
     }
 
     /// Submits one message, and waits until each of its records is stored or refused.
-    pub async fn write_alone(&self, input: usize, decoder: &Arc<Decoder>, message: Message) {
+    pub async fn write_alone(
+        &self,
+        input: usize,
+        decoder: &Arc<Decoder>,
+        times: &Times,
+        message: Message,
+    ) {
         let ((reply, verdict), (only, received)) = (oneshot::channel(), mpsc::unbounded_channel());
         let _ = only.send((message, reply));
         drop(only);
-        let _ = tokio::join!(self.run(input, decoder, received), verdict);
+        let _ = tokio::join!(self.run(input, decoder, times, received), verdict);
     }
 
     /// Submits the records of one consumer task's messages, in order. No record of a message is
@@ -87,16 +96,28 @@ impl Admission {
         &self,
         input: usize,
         decoder: &Arc<Decoder>,
+        times: &Times,
         mut received: mpsc::UnboundedReceiver<(Message, Reply)>,
     ) -> anyhow::Result<()> {
         let mut credit = Credit::new(&self.budget, &self.room);
         while let Some((message, reply)) = received.recv().await {
             match self.decode(decoder, &message, &mut credit).await? {
-                (Err(rejection), _) => _ = reply.send(Err(rejection)),
+                (Err(rejection), _) => {
+                    // A body that is refused for its length is not read back from disk.
+                    if rejection.reason != Reason::TooLarge {
+                        times.note_reject(message.load().await?.time(message.received));
+                    }
+                    let _ = reply.send(Err(rejection));
+                }
                 (Ok(valid), _turn) => {
                     let count = valid.decoded.count;
                     let submission = Submission::new(input, count, message.redelivered, reply);
-                    self.submit(decoder, valid, submission, &mut credit).await?;
+                    let arrival = times.arrival(&message, &valid.content, &self.ahead);
+                    let give_time = |record: &mut Record| {
+                        times.give(record, arrival, message.received, &self.ahead)
+                    };
+                    self.submit(decoder, valid, submission, give_time, &mut credit)
+                        .await?;
                 }
             }
             if received.is_empty() {
@@ -148,13 +169,15 @@ impl Admission {
         decoder: &Decoder,
         valid: Valid,
         mut submission: Submission,
+        give_time: impl Fn(&mut Record),
         credit: &mut Credit<'_>,
     ) -> anyhow::Result<()> {
-        let (decoded, body) = (valid.decoded, &valid.body);
+        let (mut decoded, body) = (valid.decoded, &valid.body);
         self.metrics.dropped_fields.inc_by(decoded.dropped_fields);
         self.metrics.blocked.inc_by(decoded.blocked);
         // Nearly every message is one record, for which this costs less.
         if decoded.count == 1 && decoded.rest.is_none() {
+            decoded.records.iter_mut().for_each(&give_time);
             let memory = credit
                 .spend(decoded.records.iter().map(Record::weight).sum())
                 .await?;
@@ -168,13 +191,14 @@ impl Admission {
         while records.peek().is_some() {
             let (mut slice, mut weight) = (Vec::new(), 0);
             while let Some(record) = records.next_if(|_| weight < self.budget.slice) {
-                let record = match record {
+                let mut record = match record {
                     Ok(record) => record,
                     Err(rejection) => {
                         submission.reject_rest(rejection);
                         return Ok(());
                     }
                 };
+                give_time(&mut record);
                 weight += record.weight();
                 slice.push(record);
             }

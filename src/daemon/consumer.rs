@@ -4,12 +4,15 @@ use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
+use tokio_util::sync::CancellationToken;
 use tracing::{info, warn};
 
 use super::Intake;
-use super::hold_off::{HoldOff, Terms};
+use super::hold_off::{HoldOff, Precautions};
+use super::role::{Seat, Turn};
 use super::session::Session;
+use super::turns::Leave;
 use crate::amqp::{self, Connection, Queue, Subscription};
 use crate::backoff::Backoff;
 use crate::daemon::telemetry::Condition;
@@ -22,6 +25,8 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(5);
 struct Consumer<'a> {
     intake: &'a Intake,
     binding: Condition,
+    subscribed: &'a Condition,
+    seat: &'a Seat<'a>,
     hold_off: HoldOff,
     /// Each input's warnings are logged once, by its first task.
     has_warned: bool,
@@ -33,7 +38,11 @@ pub async fn run(
     subscribed: Condition,
     binding: Condition,
 ) -> anyhow::Result<()> {
+    let seat = Seat::new(&intake, task);
+    seat.vacate();
     let mut consumer = Consumer {
+        subscribed: &subscribed,
+        seat: &seat,
         intake: &intake,
         binding,
         hold_off: HoldOff::default(),
@@ -44,10 +53,10 @@ pub async fn run(
     let mut was_lost = false;
     while let Some(outcome) = stop.run_until_cancelled(consumer.subscribe()).await {
         match outcome {
-            Ok((subscription, terms)) => {
+            Ok((subscription, precautions, turn)) => {
                 let queue = intake.broker().queue_name(Queue::Work).as_str();
-                info!(input, queue, "consuming");
-                if terms.is_one_at_a_time {
+                info!(input, queue, shared = turn == Turn::Invited, "consuming");
+                if precautions.is_one_at_a_time {
                     info!(input, "taking the messages that went back one at a time");
                 }
                 subscribed.holds();
@@ -58,9 +67,11 @@ pub async fn run(
                 starting = false;
 
                 let began = Instant::now();
-                let mut session = Session::new(&intake, &subscription, terms);
+                let mut session = Session::new(&intake, &subscription, precautions);
+                let leave = stop.child_token();
                 let ended = tokio::select! {
-                    ended = session.run() => ended,
+                    ended = session.run(&leave, &seat.times) => ended,
+                    error = end_turn(&intake, seat.watch(turn, &subscription.connection), &leave) => Err(error),
                     never = upkeep(&intake, &subscription.connection, &consumer.binding) => match never {},
                 };
                 match ended {
@@ -82,13 +93,30 @@ pub async fn run(
             Err(error) if starting && error.stops_a_start() => return Err(error.into()),
             Err(error) => subscribed.fails(error),
         }
+        seat.vacate();
         stop.run_until_cancelled(backoff.wait()).await;
     }
     Ok(())
 }
 
+/// Starts a drain when the turn is over. It returns only if the subscription must end without one.
+async fn end_turn(
+    intake: &Intake,
+    over: impl Future<Output = Leave>,
+    leave: &CancellationToken,
+) -> anyhow::Error {
+    if over.await == Leave::CutOff {
+        return anyhow!(
+            "gave the queue up to another replica, since MongoDB takes no writes from this one"
+        );
+    }
+    leave.cancel();
+    tokio::time::sleep(intake.settings().drain_timeout).await;
+    anyhow!("gave the queue up to another task; what was still held will be redelivered")
+}
+
 impl Consumer<'_> {
-    async fn subscribe(&mut self) -> Result<(Subscription, Terms), amqp::Error> {
+    async fn subscribe(&mut self) -> Result<(Subscription, Precautions, Turn), amqp::Error> {
         let intake = self.intake;
         let connection = Connection::open(intake.broker(), "consumer").await?;
         // First of all, so that what producers send is kept even while MongoDB is down.
@@ -126,27 +154,34 @@ impl Consumer<'_> {
             let inspect =
                 || async { Ok(connection.inspect(Queue::Work).await?.unwrap_or_default()) };
             let admission = &intake.shared.admission;
-            let write = |message| admission.write_alone(intake.place, &intake.decoder, message);
+            let write = |message| {
+                admission.write_alone(intake.index, &intake.decoder, &self.seat.times, message)
+            };
             let has_limit = queue.may_have_delivery_limit();
-            let terms = self.hold_off.wait(has_limit, write, inspect).await?;
+            let precautions = self.hold_off.wait(has_limit, write, inspect).await?;
             // Deliveries that cannot be written would time out again and again, each time counting
             // towards the queue's delivery limit.
             admission.until_there_is_room().await;
             intake.shared.writable.until_it_holds().await;
-            Ok::<_, amqp::Error>(terms)
+            let turn = if queue.is_single_active() {
+                Turn::SingleActive
+            } else {
+                self.seat.wait(&connection, self.subscribed).await?
+            };
+            Ok::<_, amqp::Error>((precautions, turn))
         };
-        let terms = tokio::select! {
+        let (precautions, turn) = tokio::select! {
             biased;
             waited = waiting => waited?,
             never = upkeep(intake, &connection, &self.binding) => match never {},
         };
-        let prefetch = if terms.is_one_at_a_time {
+        let prefetch = if precautions.is_one_at_a_time {
             1
         } else {
             intake.prefetch()
         };
         let subscription = connection.subscribe(&queue, prefetch, intake.shared.spool.clone());
-        Ok((subscription.await?, terms))
+        Ok((subscription.await?, precautions, turn))
     }
 }
 

@@ -28,7 +28,7 @@ pub enum Wait {
 }
 
 /// How the next subscription must go.
-pub struct Terms {
+pub struct Precautions {
     /// A consumer that holds no other message always has room for one. So after a lack of room, it
     /// takes the messages that went back one at a time, and none goes back for that again.
     pub is_one_at_a_time: bool,
@@ -62,7 +62,7 @@ impl HoldOff {
         may_have_limit: bool,
         write: impl FnOnce(Message) -> W,
         inspect: impl Fn() -> F,
-    ) -> Result<Terms, amqp::Error> {
+    ) -> Result<Precautions, amqp::Error> {
         let mut already_rejected = None;
         if let Some(held) = &mut self.held
             && (may_have_limit || self.lacked_room)
@@ -84,7 +84,7 @@ impl HoldOff {
         }
         self.held = None;
         self.lacked_room &= may_have_limit;
-        Ok(Terms {
+        Ok(Precautions {
             is_one_at_a_time: self.lacked_room,
             already_rejected,
         })

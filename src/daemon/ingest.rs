@@ -11,12 +11,12 @@ use super::admission::Admission;
 use super::budget::Budget;
 use super::dead_letters::DeadLetters;
 use super::field_watch::FieldWatch;
+use super::roster::Roster;
 use super::scheduler::Scheduler;
-use super::{Input, WorkerSettings, consumer, dead_letters, index_monitor, writer};
+use super::{Input, WorkerSettings, consumer, dead_letters, index_monitor};
 use crate::amqp::{Broker, Spool};
 use crate::daemon::telemetry::{Condition, Health, InputMetrics, Metrics};
 use crate::decode::Decoder;
-use crate::lock::Heartbeat;
 use crate::store::{Store, is_overload};
 
 pub type Tasks = JoinSet<anyhow::Result<()>>;
@@ -25,13 +25,14 @@ pub struct Ingest {
     pub settings: WorkerSettings,
     pub inputs: Vec<Input>,
     pub store: Store,
-    pub heartbeat: Heartbeat,
+    pub roster: Arc<Roster>,
     pub metrics: Arc<Metrics>,
 }
 
 /// What all inputs share.
 pub struct Shared {
     pub ingest: Arc<Ingest>,
+    pub roster: Arc<Roster>,
     pub spool: Arc<Spool>,
     pub admission: Admission,
     /// What is left of the dead letters' share of the budget.
@@ -47,8 +48,8 @@ pub struct Shared {
 /// One input at work.
 pub struct Intake {
     pub shared: Arc<Shared>,
-    /// The input's place in `Ingest::inputs`.
-    pub place: usize,
+    /// The input's index in `Ingest::inputs`.
+    pub index: usize,
     pub decoder: Arc<Decoder>,
     pub metrics: InputMetrics,
     pub dead_letters: DeadLetters,
@@ -56,7 +57,7 @@ pub struct Intake {
 
 impl Intake {
     pub fn input(&self) -> &Input {
-        &self.shared.ingest.inputs[self.place]
+        &self.shared.ingest.inputs[self.index]
     }
 
     pub fn broker(&self) -> &Broker {
@@ -105,9 +106,10 @@ impl Ingest {
         );
         services.spawn(scheduling);
         let (beating, condition) = (ingest.clone(), writable.clone());
-        services.spawn(async move { writer::keep_beating(&beating.heartbeat, condition).await });
+        services.spawn(async move { beating.roster.keep_current(condition).await });
         let shared = Arc::new(Shared {
             ingest: ingest.clone(),
+            roster: ingest.roster.clone(),
             spool: settings.spool(),
             admission: Admission::new(Budget::DEFAULT, scheduler, ingest.metrics.clone()),
             room_for_letters: Semaphore::new(Budget::DEFAULT.letters),
@@ -123,7 +125,7 @@ impl Ingest {
         });
 
         let mut consumers = Tasks::new();
-        for (place, input) in ingest.inputs.iter().enumerate() {
+        for (index, input) in ingest.inputs.iter().enumerate() {
             let (dead_letters, inbox) = DeadLetters::new();
             let decoder = Decoder::new(
                 rules.clone(),
@@ -133,7 +135,7 @@ impl Ingest {
             let watch = FieldWatch::new(&input.name, &ingest.metrics, rules);
             let intake = Arc::new(Intake {
                 shared: shared.clone(),
-                place,
+                index,
                 decoder: decoder.watched_by(watch).into(),
                 metrics: ingest.metrics.of_input(&input.name),
                 dead_letters,

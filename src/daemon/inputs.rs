@@ -80,10 +80,10 @@ impl Input {
         }
         let queues = inputs
             .iter()
-            .flat_map(|i| [Queue::Work, Queue::Dead].map(|q| i.broker.queue_name(q)));
+            .flat_map(|i| [Queue::Work, Queue::Dead, Queue::Lock].map(|q| i.broker.queue_name(q)));
         if let Some(queue) = queues.duplicates().next() {
             bail!(
-                "inputs: the queue {:?} is used twice, as a work queue or a dead queue",
+                "inputs: the queue {:?} is used twice, as a work queue, a dead queue or a queue's lock",
                 queue.as_str()
             );
         }

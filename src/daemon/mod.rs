@@ -1,6 +1,7 @@
 //! Wires the daemon together, supervises its tasks, and drains.
 
 mod admission;
+mod arrival;
 mod budget;
 mod consumer;
 mod dead_letters;
@@ -11,10 +12,14 @@ mod index_monitor;
 mod ingest;
 mod inputs;
 mod message_log;
+mod renewal;
+mod role;
+mod roster;
 mod scheduler;
 mod session;
 mod settings;
 pub mod telemetry;
+pub mod turns;
 mod writer;
 
 use std::sync::Arc;
@@ -29,6 +34,7 @@ pub use self::inputs::{Input, InputSettings};
 pub use self::settings::WorkerSettings;
 
 use self::ingest::{Ingest, Intake, Tasks};
+use self::roster::Roster;
 use crate::daemon::telemetry::{Health, Metrics};
 use crate::lock::supervisor::was_ignored;
 use crate::lock::{Heartbeat, Locks};
@@ -66,11 +72,16 @@ pub async fn run(settings: Config) -> anyhow::Result<()> {
     metrics.export_rules(&fingerprint)?;
     let (mut health, mut services) = (Health::default(), Tasks::new());
     let stop = CancellationToken::new();
+    let tasks = settings.inputs.len() * settings.worker.consumers;
+    let roster = Arc::new(Roster::new(
+        Heartbeat::new(&settings.mongo, fingerprint),
+        tasks,
+    ));
     let ingest = Ingest {
         settings: settings.worker.clone(),
         inputs: settings.inputs.clone(),
         store: Store::new(settings.mongo.clone(), settings.rules.clone()),
-        heartbeat: Heartbeat::new(&settings.mongo, fingerprint),
+        roster: roster.clone(),
         metrics: metrics.clone(),
     };
     let mut consumers = ingest.start(&mut health, &mut services, &stop);
@@ -94,6 +105,7 @@ pub async fn run(settings: Config) -> anyhow::Result<()> {
             bail!("worker.drain_timeout passed; the rest will be redelivered")
         }
     }
+    roster.leave().await;
     info!("drained");
     Ok(())
 }

@@ -107,6 +107,7 @@ impl Model {
     /// Consumes a queue until all of it is acked.
     async fn consume(&self, input: usize, queue: &[Queued], mut random: Rng) {
         let (mut hold_off, acked) = (HoldOff::default(), RefCell::new(vec![false; queue.len()]));
+        let times = super::arrival::Times::default();
         while acked.borrow().contains(&false) {
             let inspect = || async {
                 Ok(QueueState {
@@ -114,7 +115,10 @@ impl Model {
                     consumers: 0,
                 })
             };
-            let write = |message| self.admission.write_alone(input, &self.decoder, message);
+            let write = |message| {
+                self.admission
+                    .write_alone(input, &self.decoder, &times, message)
+            };
             let terms = hold_off.wait(true, write, inspect).await.unwrap();
             self.admission.until_there_is_room().await;
             let prefetch = if terms.is_one_at_a_time { 1 } else { PREFETCH };
@@ -123,7 +127,7 @@ impl Model {
             let lasts = random.choice([1, 20, 100_000, 100_000]).unwrap();
             let error = tokio::select! {
                 error = self.deliver(queue, ready, prefetch, &unacked, received) => Some(error),
-                _ = self.admission.run(input, &self.decoder, to_admit) => unreachable!(),
+                _ = self.admission.run(input, &self.decoder, &times, to_admit) => unreachable!(),
                 error = self.settle(queue, &unacked, &acked) => error,
                 () = sleep(Duration::from_secs(lasts)) => None,
             };
@@ -159,7 +163,15 @@ impl Model {
             content.body = queue[number].body.clone();
             let redelivered = queue[number].is_delivered.replace(true);
             let is_only = || unacked.borrow().is_empty();
-            let message = match Message::keep(content, redelivered, &self.spool, is_only).await {
+            let message = match Message::keep(
+                content,
+                redelivered,
+                mongodb::bson::DateTime::now(),
+                &self.spool,
+                is_only,
+            )
+            .await
+            {
                 Ok(message) => message,
                 Err(error) => return error,
             };

@@ -11,9 +11,10 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::hold_off::{Held, Terms, Wait};
+use super::arrival::Times;
+use super::hold_off::{Held, Precautions, Wait};
 use super::scheduler::Reply;
-use super::{Intake, message_log};
+use super::{Intake, message_log, renewal};
 use crate::amqp::{self, Message, Receipt, Subscription};
 use crate::daemon::telemetry::InFlight;
 use crate::merge::Rejection;
@@ -46,41 +47,56 @@ pub struct Session<'a> {
     in_order: VecDeque<Writing>,
     overdue: FuturesUnordered<Writing>,
     dead_lettering: FuturesUnordered<Pending<bool>>,
-    terms: Terms,
+    precautions: Precautions,
 }
 
 impl<'a> Session<'a> {
-    pub fn new(intake: &'a Intake, subscription: &'a Subscription, terms: Terms) -> Self {
+    pub fn new(
+        intake: &'a Intake,
+        subscription: &'a Subscription,
+        precautions: Precautions,
+    ) -> Self {
         Self {
             intake,
             subscription,
             in_order: VecDeque::new(),
             overdue: FuturesUnordered::new(),
             dead_lettering: FuturesUnordered::new(),
-            terms,
+            precautions,
         }
     }
 
     /// `Ok` after a drain, once all work that was begun is acked. A session that takes one message
     /// at a time drains by itself at the first that has not been delivered before.
-    pub async fn run(&mut self) -> anyhow::Result<()> {
+    pub async fn run(&mut self, stop: &CancellationToken, times: &Times) -> anyhow::Result<()> {
         let (intake, subscription) = (self.intake, self.subscription);
         // Unbounded, because the prefetch limits the messages, and the spool their bytes.
         let (for_admission, to_admit) = mpsc::unbounded_channel::<(Message, Reply)>();
         let (for_settling, to_settle) = mpsc::unbounded_channel();
-        let stop = intake.shared.stop.child_token();
-        let is_one_at_a_time = self.terms.is_one_at_a_time;
+        let (for_renewal, to_renew) = mpsc::unbounded_channel();
+        let renewing = renewal::run(intake, to_renew, for_admission.clone());
+        let is_one_at_a_time = self.precautions.is_one_at_a_time;
         let own_stop = stop.clone();
         let pass_on = move |ticket: Ticket| {
             let (reply, verdict) = oneshot::channel();
-            let _ = for_admission.send((ticket.message.clone(), reply));
+            let is_near_limit = subscription
+                .renew_after
+                .is_some_and(|most| ticket.message.returns >= most);
+            let next = if is_near_limit {
+                &for_renewal
+            } else {
+                &for_admission
+            };
+            let _ = next.send((ticket.message.clone(), reply));
             if is_one_at_a_time && !ticket.message.redelivered {
                 own_stop.cancel();
             }
             let _ = for_settling.send(Pending::new(ticket, verdict));
         };
         let finish = async {
-            let admitting = (intake.shared.admission).run(intake.place, &intake.decoder, to_admit);
+            let admitting =
+                (intake.shared.admission).run(intake.index, &intake.decoder, times, to_admit);
+            let admitting = async { tokio::try_join!(admitting, renewing).map(drop) };
             let admitting = intake.shared.wind_down.run_until_cancelled(admitting);
             let admitting = admitting.map(|ended| ended.unwrap_or(Ok(())));
             tokio::try_join!(admitting, self.settle(to_settle))?;
@@ -93,7 +109,7 @@ impl<'a> Session<'a> {
         };
         tokio::select! {
             biased;
-            Err(error) = receive(intake, subscription, &stop, pass_on) => Err(error.into()),
+            Err(error) = receive(intake, subscription, stop, pass_on) => Err(error.into()),
             finished = finish => finished,
         }
     }
@@ -166,11 +182,11 @@ impl<'a> Session<'a> {
     }
 
     async fn is_already_rejected(&mut self, message: &Message) -> Result<bool, amqp::Error> {
-        if self.terms.already_rejected.is_none() || !message.redelivered {
+        if self.precautions.already_rejected.is_none() || !message.redelivered {
             return Ok(false);
         }
         let ours = message.fingerprint().await?;
-        Ok((self.terms.already_rejected)
+        Ok((self.precautions.already_rejected)
             .take_if(|known| *known == ours)
             .is_some())
     }

@@ -3,12 +3,9 @@
 use std::sync::Arc;
 
 use tokio::sync::watch;
-use tracing::debug;
 
 use super::Ingest;
 use super::scheduler::{Control, Writer};
-use crate::daemon::telemetry::Condition;
-use crate::lock::{BEAT_INTERVAL, Heartbeat};
 use crate::merge::Key;
 use crate::store::{Batch, Class, CollectionInfo, Failure, Report};
 
@@ -37,19 +34,8 @@ impl Writer for GuardedStore {
     }
 
     async fn control(&self, keys: &[Key]) -> Control {
-        let (heartbeat, store) = (&self.ingest.heartbeat, &self.ingest.store);
-        let (beat, probe) = tokio::join!(heartbeat.beat(), store.probe_keys(keys));
+        let (roster, store) = (&self.ingest.roster, &self.ingest.store);
+        let (beat, probe) = tokio::join!(roster.beat(), store.probe_keys(keys));
         beat.and(probe).map_err(|error| error.to_string())
-    }
-}
-
-/// Beats for as long as the daemon runs. A missed beat harms no record, so it is no outage.
-pub async fn keep_beating(heartbeat: &Heartbeat, writable: Condition) -> anyhow::Result<()> {
-    loop {
-        writable.until_it_holds().await;
-        if let Err(error) = heartbeat.beat().await {
-            debug!(%error, "missed a heartbeat");
-        }
-        tokio::time::sleep(BEAT_INTERVAL).await;
     }
 }

@@ -72,6 +72,7 @@ impl<'a> RecordReader<'a> {
         let mut record = Record {
             key,
             observed_at: self.observed_at(object)?,
+            arrival: None,
             updates: Vec::with_capacity(2),
             sources: SourceSet::default(),
         };

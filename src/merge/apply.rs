@@ -1,9 +1,9 @@
 //! The merge: what the records of one key do to its document.
 
 use mongodb::bson::oid::ObjectId;
-use mongodb::bson::{DateTime, RawBsonRef, RawDocumentBuf};
+use mongodb::bson::{DateTime, RawArrayBuf, RawBsonRef, RawDocumentBuf};
 
-use super::document::{NOTHING, Value, View, entries, is_identical};
+use super::document::{NOTHING, Value, View, entries};
 use super::rule::distinct;
 use super::sources::{BY_SOURCE, CHANGED_AT, OTHER, Source};
 use super::{
@@ -19,7 +19,7 @@ pub fn merge<'a>(
     rules: &'a Rules,
     now: DateTime,
 ) -> Result<Edits<'a>, Conflict> {
-    Merge::new(company, Edits::default(), rules).run(records, now)
+    Merge::new(company, Edits::default(), rules, now).run(records)
 }
 
 /// The document of a company that is not stored yet.
@@ -37,7 +37,7 @@ pub fn new_document(
     for field in &rules.table[..=Rules::SOURCE_ROW] {
         edits.put_at(&field.path.names, Edit::Set(Value::empty_list()));
     }
-    let edits = Merge::new(&NOTHING, edits, rules).run(records, now)?;
+    let edits = Merge::new(&NOTHING, edits, rules, now).run(records)?;
     Ok(edits.apply(&NOTHING))
 }
 
@@ -58,6 +58,9 @@ pub fn adopted<'a>(company: &View<'a>, rules: &'a Rules, now: DateTime) -> Edits
 
 struct Merge<'v, 'a> {
     rules: &'a Rules,
+    now: DateTime,
+    /// Some record changes a value, if only until the next one changes it back.
+    has_news: bool,
     company: Target<'v, 'a>,
     /// One for each of `Rules::sources`.
     subdocuments: Vec<(&'a Source, Target<'v, 'a>)>,
@@ -79,16 +82,18 @@ struct Sent<'a> {
 }
 
 impl<'v, 'a> Merge<'v, 'a> {
-    fn new(company: &'v View<'a>, edits: Edits<'a>, rules: &'a Rules) -> Self {
+    fn new(company: &'v View<'a>, edits: Edits<'a>, rules: &'a Rules, now: DateTime) -> Self {
         Self {
             rules,
+            now,
+            has_news: company.raw().is_none(),
             company: Target::new(company, edits),
             subdocuments: Vec::new(),
         }
     }
 
-    fn run(mut self, records: &[&'a Record], now: DateTime) -> Result<Edits<'a>, Conflict> {
-        self.open_subdocuments(records, now)?;
+    fn run(mut self, records: &[&'a Record]) -> Result<Edits<'a>, Conflict> {
+        self.open_subdocuments(records)?;
         let mut sent = Vec::new();
         for &record in records {
             for update in &record.updates {
@@ -101,15 +106,23 @@ impl<'v, 'a> Merge<'v, 'a> {
         for sent in sent.chunk_by(|a, b| a.row == b.row) {
             self.merge_field(&self.rules.table[sent[0].row], sent)?;
         }
-        Ok(self.finish(now))
+        let mut targets = self.subdocuments.iter().map(|(_, target)| target);
+        let has_news = self.has_news
+            || self.company.has_new_value
+            || targets.any(|target| target.has_new_value);
+        if !has_news && !records.iter().any(|record| record.needs_its_stamps()) {
+            return Ok(Edits::default());
+        }
+        Ok(self.finish())
     }
 
-    fn open_subdocuments(&mut self, records: &[&Record], now: DateTime) -> Result<(), Conflict> {
-        let (rules, company) = (self.rules, self.company.stored);
+    fn open_subdocuments(&mut self, records: &[&Record]) -> Result<(), Conflict> {
+        let (rules, company, now) = (self.rules, self.company.stored, self.now);
         for source in rules.sources.iter() {
             let stored = source.subdocument(company).unwrap_or(&NOTHING);
             let mut target = Target::new(stored, Edits::default());
             if source.name == OTHER && company.raw().is_some() && rules.sources.is_new_to(company) {
+                self.has_news = true;
                 target = Target::new(company, adopted(company, rules, now));
                 for field in rules.table.iter().filter(|field| field.is_remembered()) {
                     field.guard(&mut self.company.edits);
@@ -124,7 +137,7 @@ impl<'v, 'a> Merge<'v, 'a> {
     }
 
     fn merge_field(&mut self, field: &'a Field, sent: &[Sent<'a>]) -> Result<(), Conflict> {
-        let new = stamped(field, sent.iter());
+        let new = stamped(field, sent.iter(), self.now);
         let before = field.read(self.company.stored)?;
         let mut after = field.rule.apply(field, before.clone(), &new)?;
         let (sources, has_source_changed) = self.merge_into_sources(field, sent)?;
@@ -132,24 +145,30 @@ impl<'v, 'a> Merge<'v, 'a> {
         if may_unpin {
             let value = resolve(field, &sources, self.rules).value;
             let stamp = before.stamp;
-            after = field.rule.apply(field, Stamped { value, stamp }, &new)?;
+            after = field.rule.apply(field, Stamped::new(value, stamp), &new)?;
         }
         let derived = derive(field, &sources);
         let is_by_rule = derived.is_none() && !may_unpin;
         after.value = derived.or(after.value);
 
-        if !has_source_changed && after.is_identical(&before) {
+        let mut winners = new
+            .iter()
+            .filter(|new| field.rule.has_stamp() && new.is_as_late_as(before.stamp));
+        let has_won = winners.clone().next().is_some();
+        self.has_news = self.has_news || is_by_rule && winners.any(|new| new.differs(&before));
+        // A value that wins is guarded even if it is the stored one, so that its record wins whole.
+        if !has_won && !has_source_changed && after.is_identical(&before) {
             return Ok(());
         }
-        self.company
-            .write(field, &before, after, is_by_rule.then_some(&new));
         // `retract` may be taking away what another source has said. So a value that lost against
-        // that is guarded above, and entries that the list has are sent all the same.
-        if has_source_changed
-            && let Some(Edit::Append { entries: added, .. }) =
-                self.company.edits.at(&field.path.names)
-        {
-            *added = distinct(sent.iter().flat_map(|sent| entries(sent.value)));
+        // that is guarded too, and entries that the list already has are sent all the same.
+        let sent_entries = sent.iter().flat_map(|sent| entries(sent.value));
+        let entries =
+            (has_source_changed && field.rule == Rule::Union).then(|| distinct(sent_entries));
+        if is_by_rule {
+            self.company.write_by_rule(field, &before, after, entries);
+        } else {
+            self.company.write(field, &before, after);
         }
         for (source, target) in &mut self.subdocuments {
             if field.rule == Rule::Current || may_unpin || field.prefer.contains(&source.name) {
@@ -174,7 +193,7 @@ impl<'v, 'a> Merge<'v, 'a> {
             let its_own = sent
                 .iter()
                 .filter(|sent| sent.record.sources.contains(source));
-            let new = stamped(field, its_own);
+            let new = stamped(field, its_own, self.now);
             let mut after = None;
             if !new.is_empty() {
                 let inside = |conflict: Conflict| conflict.inside(source);
@@ -186,7 +205,7 @@ impl<'v, 'a> Merge<'v, 'a> {
                 after = field.is_derived().then(|| merged.clone());
                 if !merged.is_identical(&before) {
                     has_changed = true;
-                    target.write(field, &before, merged, Some(&new));
+                    target.write_by_rule(field, &before, merged, None);
                 }
             }
             if field.is_derived() {
@@ -199,8 +218,8 @@ impl<'v, 'a> Merge<'v, 'a> {
         Ok((values, has_changed))
     }
 
-    fn finish(self, now: DateTime) -> Edits<'a> {
-        let time = || Edit::Overwrite(Value::owned(now));
+    fn finish(self) -> Edits<'a> {
+        let time = || Edit::Overwrite(Value::owned(self.now));
         let is_new = self.company.stored.raw().is_none();
         let mut edits = self.company.edits;
         if self.rules.timestamps && is_new {
@@ -234,42 +253,32 @@ impl<'v, 'a> Target<'v, 'a> {
         }
     }
 
-    /// `by_rule` has the new values if the rule alone gave the result.
-    fn write(
+    fn write(&mut self, field: &'a Field, before: &Stamped, after: Stamped<'a>) {
+        self.has_new_value = self.has_new_value || after.differs(before);
+        field.write(&mut self.edits, before, after);
+        field.guard(&mut self.edits);
+    }
+
+    /// A union is appended to with no guard, so writers that add to one list never miss because of
+    /// each other. Without `sent`, only the entries that it lacks are sent.
+    fn write_by_rule(
         &mut self,
         field: &'a Field,
         before: &Stamped,
         after: Stamped<'a>,
-        by_rule: Option<&[Stamped]>,
+        sent: Option<RawArrayBuf>,
     ) {
-        self.has_new_value = self.has_new_value || after.differs(before);
-        match (by_rule, before.get(), after.value) {
-            // With no guard, writers that add to one list never miss because of each other.
-            (Some(_), Some(stored @ RawBsonRef::Array(_)), Some(list))
-                if field.rule == Rule::Union =>
-            {
-                let entries = entries(list.get()).skip(entries(stored).count()).collect();
-                self.edits
-                    .put_at(&field.path.names, Edit::Append { entries, list });
-            }
-            (Some(new), stored, Some(value))
-                if field.rule.has_stamp()
-                    && new.iter().all(|new| new.stamp.is_none())
-                    && !is_identical(stored, Some(value.get())) =>
-            {
-                self.edits.put_at(&field.path.names, Edit::Overwrite(value));
-            }
-            (.., value) => {
-                field.write(
-                    &mut self.edits,
-                    before,
-                    Stamped {
-                        value,
-                        stamp: after.stamp,
-                    },
-                );
-                field.guard(&mut self.edits);
-            }
+        let (Rule::Union, Some(stored @ RawBsonRef::Array(_)), Some(list)) =
+            (field.rule, before.get(), &after.value)
+        else {
+            return self.write(field, before, after);
+        };
+        let added: RawArrayBuf = entries(list.get()).skip(entries(stored).count()).collect();
+        self.has_new_value |= !added.is_empty();
+        if let Some(list) = after.value {
+            let entries = sent.unwrap_or(added);
+            self.edits
+                .put_at(&field.path.names, Edit::Append { entries, list });
         }
     }
 }
@@ -277,12 +286,14 @@ impl<'v, 'a> Target<'v, 'a> {
 fn stamped<'s, 'a: 's>(
     field: &Field,
     sent: impl Iterator<Item = &'s Sent<'a>>,
+    now: DateTime,
 ) -> Vec<Stamped<'a>> {
-    let with_stamp = |sent: &Sent<'a>| Stamped {
+    let with_time = |sent: &Sent<'a>| Stamped {
         value: Some(Value::Borrowed(sent.value)),
-        stamp: sent.record.observed_at.filter(|_| field.rule.has_stamp()),
+        stamp: sent.record.time().filter(|_| field.rule.has_stamp()),
+        clock: sent.record.has_only_workers_time().then_some(now),
     };
-    sent.map(with_stamp).collect()
+    sent.map(with_time).collect()
 }
 
 /// Whether a preferred source sends `[]`. The field may then need the newest value of all sources,

@@ -47,16 +47,6 @@ impl<'a> Edits<'a> {
         }
     }
 
-    pub fn at(&mut self, path: &[impl AsRef<CStr>]) -> Option<&mut Edit<'a>> {
-        let (name, rest) = path.split_first()?;
-        let edit = self.0.get_mut(name.as_ref())?;
-        match edit {
-            _ if rest.is_empty() => Some(edit),
-            Edit::Inside(inside) => inside.at(rest),
-            _ => None,
-        }
-    }
-
     pub fn iter(&self) -> impl Iterator<Item = (&'a CStr, &Edit<'a>)> {
         self.0.iter().map(|(name, edit)| (*name, edit))
     }

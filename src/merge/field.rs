@@ -39,9 +39,25 @@ pub struct Field {
 pub struct Stamped<'a> {
     pub value: Option<Value<'a>>,
     pub stamp: Option<DateTime>,
+    /// The worker's clock, for a new value that has only the worker's time.
+    pub clock: Option<DateTime>,
 }
 
-impl Stamped<'_> {
+impl<'a> Stamped<'a> {
+    pub fn new(value: Option<Value<'a>>, stamp: Option<DateTime>) -> Self {
+        let clock = None;
+        Self {
+            value,
+            stamp,
+            clock,
+        }
+    }
+
+    /// A stamp ahead of the worker's clock cannot be from a later message than one just received.
+    pub fn is_as_late_as(&self, stamp: Option<DateTime>) -> bool {
+        self.stamp >= stamp || self.clock.is_some() && stamp > self.clock
+    }
+
     pub fn get(&self) -> Option<RawBsonRef<'_>> {
         self.value.as_ref().map(Value::get)
     }
@@ -113,7 +129,7 @@ impl Field {
             None => None,
         };
         let value = self.path.get(document)?.map(Value::Borrowed);
-        Ok(Stamped { value, stamp })
+        Ok(Stamped::new(value, stamp))
     }
 
     /// Like `read`, but nothing if a parent is no object.

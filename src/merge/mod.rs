@@ -26,7 +26,7 @@ pub use apply::{adopted, merge, new_document};
 pub use corrections::{Correction, Corrections};
 pub use edits::{Edit, Edits};
 pub use field::{Conflict, Field, FieldPath, Stamped};
-pub use record::{Key, Record, Update};
+pub use record::{Arrival, Key, Record, Update};
 pub use rejection::{Reason, Rejection};
 pub use resolve::{SourceValue, combine, derive, pinned, resolve};
 pub use retraction::Retraction;

@@ -18,10 +18,31 @@ pub type Key = Arc<[String]>;
 pub struct Record {
     pub key: Key,
     pub observed_at: Option<DateTime>,
+    /// `None` until a worker has received it.
+    pub arrival: Option<Arrival>,
     /// In the order of `Rules::table`. A field that is absent has none.
     pub updates: Vec<Update>,
     /// The sources whose subdocuments it merges into.
     pub sources: SourceSet,
+}
+
+/// When a record's message came, which is its time unless it has an `observed_at`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Arrival {
+    pub time: DateTime,
+    /// The message brought no time, so this is when the worker received it.
+    pub is_by_worker: bool,
+    /// Another consumer may hold an earlier message of its queue.
+    pub is_shared: bool,
+}
+
+impl Arrival {
+    /// Makes it later than a rejected message of the same millisecond, whose replay would win a tie.
+    pub fn follow(&mut self, rejected: DateTime) {
+        if self.time == rejected {
+            self.time = DateTime::from_millis(rejected.timestamp_millis().saturating_add(1));
+        }
+    }
 }
 
 /// A new value for one field.
@@ -33,6 +54,20 @@ pub struct Update {
 }
 
 impl Record {
+    pub fn time(&self) -> Option<DateTime> {
+        self.observed_at
+            .or(self.arrival.map(|arrival| arrival.time))
+    }
+
+    pub fn has_only_workers_time(&self) -> bool {
+        self.observed_at.is_none() && self.arrival.is_some_and(|arrival| arrival.is_by_worker)
+    }
+
+    /// Whether it is written for its stamps alone, if it changes no value.
+    pub fn needs_its_stamps(&self) -> bool {
+        self.observed_at.is_some() || self.arrival.is_some_and(|arrival| arrival.is_shared)
+    }
+
     pub fn value(&self, row: usize) -> Option<RawBsonRef<'_>> {
         let index = self.updates.binary_search_by_key(&row, |update| update.row);
         Some(self.updates[index.ok()?].value.as_raw_bson_ref())

@@ -21,7 +21,7 @@ pub fn resolve<'a>(field: &Field, sources: &[SourceValue<'a>], rules: &Rules) ->
     let values = || sources.iter().map(|source| &source.value);
     let value = derive(field, sources).or_else(|| combine(field, values(), rules).value);
     let stamp = values().filter_map(|value| value.stamp).max();
-    Stamped { value, stamp }
+    Stamped::new(value, stamp)
 }
 
 /// The value that `prefer` or the rule `current` gives. `None` if the rule decides.
@@ -71,13 +71,10 @@ pub fn combine<'s, 'a: 's>(
         match reading {
             Reading::Value { value, .. } => {
                 let value = Some(Value::Owned(value));
-                let read = Stamped {
-                    value,
-                    stamp: stored.stamp,
-                };
+                let read = Stamped::new(value, stored.stamp);
                 if is_lost {
                     emptied.get_or_insert(read);
-                } else if usable.is_empty() || read.stamp.is_some() || !field.rule.has_stamp() {
+                } else {
                     usable.push(read);
                 }
             }
@@ -86,11 +83,14 @@ pub fn combine<'s, 'a: 's>(
         }
     }
     if usable.len() > 1 {
+        if field.rule.has_stamp() {
+            usable.reverse();
+        }
         let merged = field.rule.apply(field, Stamped::default(), &usable);
         return merged.unwrap_or_default();
     }
-    usable.pop().or(emptied).unwrap_or(Stamped {
-        value: unusable,
-        stamp: None,
-    })
+    usable
+        .pop()
+        .or(emptied)
+        .unwrap_or(Stamped::new(unusable, None))
 }

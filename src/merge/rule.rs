@@ -13,7 +13,7 @@ use super::{Conflict, Field, Stamped};
 /// once. A rule need not give the same result in any order. Its options are in the `Field`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Rule {
-    /// The value with the latest stamp, and on a tie the greater one. An unstamped value overwrites.
+    /// The value with the latest time, and of equal times the one that is applied later.
     Newest,
     /// A set that only grows, in order of first arrival.
     Union,
@@ -66,16 +66,15 @@ impl Rule {
             Self::Min => extreme(field, stored, new, Ordering::Less)?,
             Self::Max => extreme(field, stored, new, Ordering::Greater)?,
         };
-        Ok(Stamped { value, stamp: None })
+        Ok(Stamped::new(value, None))
     }
 }
 
 fn newest<'a>(mut best: Stamped<'a>, new: &[Stamped<'a>]) -> Stamped<'a> {
     for next in new {
-        if next.stamp.is_none() {
+        if next.is_as_late_as(best.stamp) {
             best.value = next.value.clone();
-        } else if (next.stamp, next.get().map(Ordered)) > (best.stamp, best.get().map(Ordered)) {
-            best = next.clone();
+            best.stamp = best.stamp.max(next.stamp);
         }
     }
     best

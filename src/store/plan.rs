@@ -25,7 +25,6 @@ pub struct Plan<'a> {
     batch: &'a Batch,
     rules: &'a Rules,
     info: &'a CollectionInfo,
-    now: DateTime,
     bytes: usize,
     /// For each run, what is true if all of its statements apply.
     reports: Vec<RunReport>,
@@ -87,7 +86,6 @@ impl<'a> Plan<'a> {
             batch,
             rules,
             info,
-            now: DateTime::now(),
             bytes: 0,
             reports: vec![RunReport::default(); batch.runs.len()],
             inserts: Command::new(Verb::Insert, false),
@@ -166,6 +164,15 @@ impl<'a> Plan<'a> {
                 break;
             }
             let change = self.change(run, &[record], document, unread);
+            // The scheduler moves the time of what follows a refusal.
+            if change.is_ok()
+                && matches!(
+                    self.reports[index].outcomes.last(),
+                    Some(Outcome::Refused(_))
+                )
+            {
+                break;
+            }
             // Once an independent statement applies, those after it were planned wrongly.
             if !is_independent || command.targets.is_empty() {
                 self.reports[index].outcomes.push(match &change {
@@ -207,19 +214,20 @@ impl<'a> Plan<'a> {
         stored: Option<&RawDocument>,
         unread: usize,
     ) -> Result<Change, String> {
+        // After the read, or a stamp that has just been written would seem to be ahead.
+        let now = DateTime::now();
         // Before the merge, which would make a copy of a list for each source.
         for record in records {
             ensure_fits(record.stored_bytes())?;
         }
         let Some(stored) = stored else {
-            let document =
-                new_document(records, self.rules, self.now).map_err(|e| e.to_string())?;
+            let document = new_document(records, self.rules, now).map_err(|e| e.to_string())?;
             ensure_fits(document.as_bytes().len())?;
             self.bytes += document.as_bytes().len();
             return Ok(Change::Insert(document));
         };
         let view = self.rules.view(stored);
-        let mut edits = merge(&view, records, self.rules, self.now).map_err(|e| e.to_string())?;
+        let mut edits = merge(&view, records, self.rules, now).map_err(|e| e.to_string())?;
         if !edits.has_changes() {
             return Ok(Change::None);
         }

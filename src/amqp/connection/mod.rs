@@ -22,6 +22,7 @@ pub struct Connection {
     pub(super) broker: Broker,
     pub(super) inner: lapin::Connection,
     pub(super) inflow: Arc<Inflow>,
+    pub(super) spare_channel: tokio::sync::Mutex<Option<Channel>>,
 }
 
 impl Drop for Connection {
@@ -52,6 +53,7 @@ impl Connection {
                         broker,
                         inner,
                         inflow,
+                        spare_channel: None.into(),
                     });
                 }
                 Err(Error::Broker {

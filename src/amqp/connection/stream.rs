@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Waker, ready};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use async_rs::traits::Reactor;
 use async_rs::util::RuntimeParts;
@@ -37,6 +37,8 @@ struct State {
     untaken_bytes: usize,
     reader: Option<Waker>,
     is_abandoned: bool,
+    last_read: Option<SystemTime>,
+    max_silence: Option<Duration>,
 }
 
 impl Inflow {
@@ -46,6 +48,32 @@ impl Inflow {
 
     pub fn broker_version(&self) -> String {
         self.state().broker_version.clone()
+    }
+
+    /// When bytes last came from the broker. Unlike the present, that is a time at which the
+    /// connection still had its messages, even if this process has been frozen since.
+    pub fn last_read(&self) -> SystemTime {
+        self.state().last_read.unwrap_or_else(SystemTime::now)
+    }
+
+    /// The broker drops a connection after two heartbeat intervals of silence, and gives its messages
+    /// to another. So what arrives after nearly that long may be old, and is not taken.
+    pub fn end_after_silence(&self, heartbeat_seconds: u16) {
+        let limit = Duration::from_secs(heartbeat_seconds.into()).mul_f32(1.8);
+        self.state().max_silence = Some(limit).filter(|limit| !limit.is_zero());
+    }
+
+    fn note_read(&self) -> io::Result<()> {
+        let (mut state, now) = (self.state(), SystemTime::now());
+        let silence = state
+            .last_read
+            .and_then(|last| now.duration_since(last).ok());
+        if state.max_silence.is_some() && silence > state.max_silence {
+            let why = "it was silent for too long, or this process was paused";
+            return Err(io::Error::new(io::ErrorKind::ConnectionAborted, why));
+        }
+        state.last_read = Some(now);
+        Ok(())
     }
 
     /// Call this for each delivery taken from lapin, or reading stalls. The delivery counts against
@@ -173,6 +201,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for FrameStream<S> {
                 0 => return Poll::Ready(Ok(0)),
                 count => this.filled += count,
             }
+            this.inflow.note_read()?;
             this.sanitize_new_frames();
         }
         let count = out.len().min(this.filled.min(this.clean) - this.taken);

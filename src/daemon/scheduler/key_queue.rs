@@ -1,7 +1,10 @@
 //! The waiting records of one key, and how its next write must go.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
+
+use mongodb::bson::DateTime;
 
 use super::codes::Codes;
 use super::job::Job;
@@ -73,9 +76,8 @@ impl KeyQueue {
             if let Some(first) = run.records.first() {
                 let may_join = weight <= MAX_WEIGHT
                     && !job.is_abandoned()
-                    // Sent again, an unstamped value would beat the stamped one that follows it.
-                    && job.record.observed_at.is_some() == first.observed_at.is_some()
-                    && (statements != Statements::Independent || commute(first, &job.record, rules));
+                    && (statements != Statements::Independent
+                        || commute(first, &job.record, rules));
                 if !may_join {
                     break;
                 }
@@ -125,6 +127,18 @@ impl KeyQueue {
         }
         if let Some(held) = &mut self.held {
             held.waiting = if must_wait { self.jobs.len() } else { 0 };
+        }
+    }
+
+    /// A dead letter keeps its time, and when it is replayed must not tie with a later record.
+    pub fn follow_refusal(&mut self, time: DateTime) {
+        for job in &mut self.jobs {
+            if job.record.arrival.is_none_or(|arrival| arrival.time > time) {
+                break;
+            }
+            if let Some(arrival) = &mut Arc::make_mut(&mut job.record).arrival {
+                arrival.follow(time);
+            }
         }
     }
 

@@ -180,8 +180,12 @@ impl Queues {
                 continue;
             };
             let records = part.jobs.len();
+            let mut refused_at = None;
             let settled = part.jobs.drain(..report.outcomes.len().min(records));
             for (job, outcome) in settled.zip(&report.outcomes) {
+                if matches!(outcome, Outcome::Refused(_)) {
+                    refused_at = job.record.arrival;
+                }
                 self.settle(job, outcome, queue.may_have_landed());
             }
             let trial = queue.trial().filter(|trial| trial.needs_control);
@@ -206,11 +210,19 @@ impl Queues {
                         .or_insert_with(|| Backoff::after(backoffs))
                 }
                 Directive::Refuse(count, failure) => {
+                    refused_at = part
+                        .jobs
+                        .range(..count)
+                        .last()
+                        .and_then(|job| job.record.arrival);
                     self.refuse(part.jobs.drain(..count), &failure, trial, now);
                     Duration::ZERO
                 }
             };
             queue.put_back(part.jobs, !delay.is_zero());
+            if let Some(arrival) = refused_at {
+                queue.follow_refusal(arrival.time);
+            }
             let Some(ready) = queue.jobs.front().map(|job| (job.input, part.key.clone())) else {
                 continue;
             };

@@ -93,6 +93,10 @@ impl Condition {
         });
     }
 
+    pub fn is_holding(&self) -> bool {
+        matches!(*self.state.borrow(), State::Holds)
+    }
+
     pub async fn until_it_holds(&self) {
         let mut changes = self.state.subscribe();
         let _ = changes

@@ -8,6 +8,8 @@ use prometheus::{
     TextEncoder, exponential_buckets,
 };
 
+use crate::lock::Role;
+
 pub struct Metrics {
     registry: Registry,
     ready: IntGauge,
@@ -19,6 +21,8 @@ pub struct Metrics {
     rejected_by_input: IntCounterVec,
     field_values: IntCounterVec,
     depths: IntGaugeVec,
+    roles: IntGaugeVec,
+    pub times_ahead: IntCounter,
     pub waiting: IntGauge,
     pub inserted: IntCounter,
     pub updated: IntCounter,
@@ -43,6 +47,18 @@ pub struct InputMetrics {
 }
 
 impl InputMetrics {
+    /// One for each of the input's tasks.
+    pub fn set_roles(&self, roles: &[Role]) {
+        for role in Role::ALL {
+            let count = roles.iter().filter(|other| **other == role).count();
+            let gauge = self
+                .totals
+                .roles
+                .with_label_values(&[&self.name, role.as_str()]);
+            gauge.set(count as i64);
+        }
+    }
+
     pub fn count_acks(&self, count: u64) {
         self.acked.inc_by(count);
         self.totals.acked.inc_by(count);
@@ -97,6 +113,7 @@ impl Metrics {
             rejected.with_label_values(&[reason]);
         }
         let records = counters("records_total", "Records stored, by effect.", &["outcome"])?;
+        let roles = Opts::new("input_role", "The consumer tasks of an input in each role.");
         let depths = Opts::new(
             "queue_messages",
             "Messages in a queue that no consumer holds.",
@@ -123,6 +140,11 @@ impl Metrics {
                 &["input", "field", "outcome"],
             )?,
             depths: register(&registry, IntGaugeVec::new(depths, &["input", "queue"]))?,
+            roles: register(&registry, IntGaugeVec::new(roles, &["input", "role"]))?,
+            times_ahead: counter(
+                "times_ahead_total",
+                "Times ignored for being over five minutes ahead.",
+            )?,
             waiting: gauge(
                 "records_waiting",
                 "Records held after an error from MongoDB.",

@@ -112,6 +112,12 @@ impl Calendar {
     }
 }
 
+/// Whether a time is too far ahead of the worker's clock to be believed.
+pub fn is_ahead(time: mongodb::bson::DateTime, now: mongodb::bson::DateTime) -> bool {
+    const FIVE_MINUTES: i64 = 5 * 60 * 1000;
+    time.timestamp_millis() > now.timestamp_millis() + FIVE_MINUTES
+}
+
 /// A Unix time, whose size tells its unit.
 fn epoch(number: f64, purpose: Use) -> Result<i64, String> {
     let (size, is_date) = (number.abs(), purpose == Use::Date);
@@ -122,7 +128,7 @@ fn epoch(number: f64, purpose: Use) -> Result<i64, String> {
         false => number as i64,
     };
     let why = match spelled_format(number) {
-        Some(format) if is_date || !is_seconds => &format!(
+        Some(format) => &format!(
             "may be a date or a Unix time; if it is a date, add \"{format}\" to record.date_formats"
         ),
         _ if is_date && size < 1e6 => {

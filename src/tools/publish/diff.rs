@@ -6,7 +6,8 @@
 use mongodb::bson::{DateTime, RawBsonRef, RawDocument, rawdoc};
 
 use crate::merge::document::size;
-use crate::merge::{Key, Record, Rules, merge};
+use crate::merge::time::is_ahead;
+use crate::merge::{Arrival, Key, Record, Rules, merge};
 use crate::store::{Read, Store};
 use crate::text;
 use crate::tools::repair::brief;
@@ -79,7 +80,16 @@ impl Diff {
         })
     }
 
-    pub async fn push(&mut self, record: Record) -> anyhow::Result<()> {
+    pub async fn push(&mut self, mut record: Record) -> anyhow::Result<()> {
+        let time = DateTime::now();
+        record
+            .observed_at
+            .take_if(|observed| is_ahead(*observed, time));
+        record.arrival = Some(Arrival {
+            time,
+            is_by_worker: true,
+            is_shared: false,
+        });
         self.changes.records += 1;
         self.weight += record.weight();
         self.batch.push(record);

@@ -248,6 +248,7 @@ fn records(
                 key: whole.key.clone(),
                 observed_at,
                 updates: vec![update],
+                arrival: None,
                 sources: whole.sources,
             }),
         }

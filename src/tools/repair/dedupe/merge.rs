@@ -190,7 +190,7 @@ pub fn merge_sources(
 }
 
 /// The company's stamp is the latest of any source, so its value is judged by the sources that hold
-/// it. It stays if none does (an edit by hand), or if one sent it unstamped (it came last).
+/// it. It stays if none does (an edit by hand), or if one is as late as any (it came last).
 fn recomputed<'a>(
     field: &Field,
     stored: &Stamped<'a>,
@@ -198,13 +198,18 @@ fn recomputed<'a>(
     rules: &Rules,
 ) -> Stamped<'a> {
     let mut after = resolve(field, sources, rules);
-    after.stamp = after.stamp.max(stored.stamp);
+    let latest = after.stamp;
+    after.stamp = latest.max(stored.stamp);
     if derive(field, sources).is_none() && !field.is_gap(stored.get()) {
         let values = sources.iter().map(|source| &source.value);
         let holders = values.clone().filter(|value| !value.differs(stored));
         if !field.rule.has_stamp() {
             after.value = combine(field, [stored].into_iter().chain(values), rules).value;
-        } else if holders.map(|value| value.stamp).min().flatten().is_none() {
+        } else if holders.clone().next().is_none()
+            || holders
+                .clone()
+                .any(|value| value.stamp.is_none() || value.stamp == latest)
+        {
             after.value = None;
         }
     }

@@ -1,0 +1,75 @@
+//! The lock on a work queue: an exclusive queue beside it, which lives exactly as long as the
+//! connection that holds the unacked messages.
+
+use lapin::options::QueueDeclareOptions;
+
+use super::error::{ACCESS_REFUSED, RESOURCE_LOCKED};
+use super::message::{table_of, text_value};
+use super::{Broker, Connection, Error, Queue, QueueState};
+use crate::finding::Finding;
+use crate::text::counted;
+
+pub enum Lock {
+    Ours,
+    Taken,
+    Forbidden,
+}
+
+impl Connection {
+    /// The broker logs an error for each try that fails.
+    pub async fn lock(&self) -> Result<Lock, Error> {
+        let options = QueueDeclareOptions {
+            exclusive: true,
+            ..QueueDeclareOptions::default()
+        };
+        let arguments = table_of("x-queue-type", text_value("classic"));
+        match self.declare(Queue::Lock, options, arguments).await {
+            Ok(_) => Ok(Lock::Ours),
+            Err(error) if error.is(RESOURCE_LOCKED) => Ok(Lock::Taken),
+            Err(error) if error.is(ACCESS_REFUSED) => Ok(Lock::Forbidden),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// The work queue's counts, or `None` if the user may not see them. A missing one is declared.
+    pub async fn poll(&self) -> Result<Option<QueueState>, Error> {
+        match self.inspect(Queue::Work).await {
+            Ok(None) => self
+                .ensure(Queue::Work)
+                .await
+                .map(|()| Some(QueueState::default())),
+            Err(error) if error.is(ACCESS_REFUSED) => Ok(None),
+            state => state,
+        }
+    }
+}
+
+impl Broker {
+    pub fn forbidden_lock(&self) -> Finding {
+        let (queue, lock) = (&self.queue, &self.lock_queue);
+        Finding::fail(
+            "queue lock",
+            format_args!(
+                "the user lacks configure on {lock} or on {queue}, so with several replicas an earlier \
+                 message can overwrite a later one"
+            ),
+            "grant it with `rabbitmqctl set_permissions`",
+        )
+    }
+
+    /// Only the management API can say who they are.
+    pub async fn other_consumers(&self, count: u32) -> Finding {
+        let mut consumers = counted(count.into(), "consumer");
+        if let Some(Ok(managed)) = self.ask_management(Queue::Work).await {
+            consumers += &format!(" {:?}", managed.consumers());
+        }
+        Finding::warn(
+            "other consumers",
+            format_args!(
+                "{} has {consumers} of another program, or of an older release, so its order is not kept",
+                self.queue
+            ),
+            "stop them; `rabbitmqctl list_consumers` shows who they are",
+        )
+    }
+}

@@ -1,0 +1,237 @@
+//! Carries out what `turns.rs` decides for one consumer task: waits for its turn, and ends it.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tokio::time::{Instant, sleep};
+use tracing::{info, warn};
+
+use super::Intake;
+use super::arrival::Times;
+use super::telemetry::Condition;
+use super::turns::{Active, Leave, Peers, Vacancy};
+use crate::amqp::{self, Connection, Lock, Queue, QueueState};
+use crate::lock::{Replica, Role, Task};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// How long the new holder of the lock waits for other consumers to go.
+const WAIT_FOR_CONSUMERS: Duration = Duration::from_secs(25);
+/// The broker frees a dead task's lock and takes its messages back in separate steps.
+const SETTLE: Duration = Duration::from_millis(100);
+
+/// How a task came to consume.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Turn {
+    Locked,
+    Invited,
+    /// The broker itself lets one consumer at a time have the messages.
+    SingleActive,
+    /// The lock is forbidden, so every task consumes.
+    Unordered,
+}
+
+pub struct Seat<'a> {
+    intake: &'a Intake,
+    /// Its index among the input's tasks.
+    task: usize,
+    pub times: Times,
+}
+
+impl<'a> Seat<'a> {
+    pub fn new(intake: &'a Intake, task: usize) -> Self {
+        let times = Times::default();
+        Self {
+            intake,
+            task,
+            times,
+        }
+    }
+
+    /// Returns when the task may subscribe. It is ready meanwhile.
+    pub async fn wait(
+        &self,
+        connection: &Connection,
+        subscribed: &Condition,
+    ) -> Result<Turn, amqp::Error> {
+        let (mut vacancy, mut has_waited) = (Vacancy::default(), false);
+        loop {
+            let Some(queue) = connection.poll().await? else {
+                return Ok(self.without_lock());
+            };
+            let replicas = self.intake.shared.roster.replicas();
+            let peers = self.peers(&replicas);
+            let is_able = self.intake.shared.writable.is_holding();
+            if is_able && vacancy.should_try(&queue, &peers, Instant::now()) {
+                match connection.lock().await? {
+                    Lock::Ours => {
+                        let is_shared = Active::new(false, Instant::now()).is_shared(
+                            false,
+                            &peers,
+                            Instant::now(),
+                        );
+                        self.times.is_shared.store(is_shared, Relaxed);
+                        self.announce(Role::Active, false, &peers);
+                        if has_waited || queue.consumers > 0 {
+                            subscribed.holds();
+                            self.outlast_consumers(connection).await?;
+                        }
+                        return Ok(Turn::Locked);
+                    }
+                    Lock::Forbidden => return Ok(self.without_lock()),
+                    Lock::Taken => {}
+                }
+            }
+            if is_able && queue.ready > 0 && queue.consumers > 0 && peers.invite() {
+                self.times.is_shared.store(true, Relaxed);
+                self.announce(Role::Sharing, false, &peers);
+                return Ok(Turn::Invited);
+            }
+            if !std::mem::replace(&mut has_waited, true) {
+                info!(
+                    input = self.intake.input().name,
+                    queue = peers.queue,
+                    "standing by"
+                );
+            }
+            self.announce(Role::Standby, false, &peers);
+            subscribed.holds();
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    fn without_lock(&self) -> Turn {
+        let finding = self.intake.broker().forbidden_lock();
+        if self.task == 0 {
+            let (input, remedy) = (&self.intake.input().name, finding.remedy);
+            warn!(input, remedy, "{}", finding.detail);
+        }
+        Turn::Unordered
+    }
+
+    /// On a cluster, the last holder's messages can come back well after its lock is free.
+    async fn outlast_consumers(&self, connection: &Connection) -> Result<(), amqp::Error> {
+        let began = Instant::now();
+        loop {
+            sleep(SETTLE).await;
+            let consumers = connection.poll().await?.unwrap_or_default().consumers;
+            if consumers == 0 {
+                return Ok(());
+            }
+            if began.elapsed() >= WAIT_FOR_CONSUMERS {
+                let (input, broker) = (&self.intake.input().name, self.intake.broker());
+                let finding = broker.other_consumers(consumers).await;
+                warn!(input, remedy = finding.remedy, "{}", finding.detail);
+                return Ok(());
+            }
+        }
+    }
+
+    /// Runs beside the subscription, and returns when that should end.
+    pub async fn watch(&self, turn: Turn, connection: &Connection) -> Leave {
+        match turn {
+            Turn::Locked => self.lead(connection, false).await,
+            Turn::Invited if self.share(connection).await => self.lead(connection, true).await,
+            Turn::Invited => Leave::Drain,
+            Turn::SingleActive | Turn::Unordered => loop {
+                self.report_unlocked(turn, &poll(connection).await);
+                sleep(POLL_INTERVAL).await;
+            },
+        }
+    }
+
+    async fn lead(&self, connection: &Connection, was_sharing: bool) -> Leave {
+        let mut active = Active::new(was_sharing, Instant::now());
+        loop {
+            let queue = poll(connection).await;
+            let (replicas, now) = (self.intake.shared.roster.replicas(), Instant::now());
+            let peers = self.peers(&replicas);
+            let invites = active.invites(&queue, self.times.has_times.load(Relaxed), &peers, now);
+            self.times
+                .is_shared
+                .store(active.is_shared(invites, &peers, now), Relaxed);
+            let leave = active.should_leave(self.intake.shared.writable.is_holding(), &peers, now);
+            self.announce(Role::Active, invites && leave.is_none(), &peers);
+            if let Some(leave) = leave {
+                return leave;
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    /// Returns `true` if it has taken the lock, and `false` if the invitation is over.
+    async fn share(&self, connection: &Connection) -> bool {
+        let mut vacancy = Vacancy::default();
+        loop {
+            let queue = poll(connection).await;
+            // Its own news first, so that a record with no time ends the invitation at once.
+            self.announce(Role::Sharing, false, &self.peers(&[]));
+            let replicas = self.intake.shared.roster.replicas();
+            let peers = self.peers(&replicas);
+            if !peers.invite() {
+                return false;
+            }
+            if vacancy.should_try(&queue, &peers, Instant::now())
+                && matches!(connection.lock().await, Ok(Lock::Ours))
+            {
+                return true;
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+    }
+
+    fn report_unlocked(&self, turn: Turn, queue: &QueueState) {
+        let role = match turn {
+            _ if queue.consumers <= 1 => Role::Active,
+            Turn::SingleActive if self.times.has_records.load(Relaxed) => Role::Active,
+            Turn::SingleActive => Role::Standby,
+            _ => Role::Sharing,
+        };
+        self.times.is_shared.store(role == Role::Sharing, Relaxed);
+        self.announce(role, false, &self.peers(&[]));
+    }
+
+    fn peers<'p>(&'p self, replicas: &'p [Replica]) -> Peers<'p> {
+        Peers {
+            queue: self.intake.broker().queue_name(Queue::Work).as_str(),
+            replicas,
+            now: Timestamp::now().as_second(),
+        }
+    }
+
+    /// It passes on what the others know of records with no time, so that this outlives them.
+    fn announce(&self, role: Role, invites: bool, peers: &Peers) {
+        let known = peers.untimed_at().unwrap_or(0);
+        let untimed_at = self.times.untimed_at.fetch_max(known, Relaxed).max(known);
+        self.set(Some(Task {
+            queue: peers.queue.into(),
+            role,
+            invites,
+            has_times: self.times.has_times.load(Relaxed),
+            untimed_at: Some(untimed_at).filter(|time| *time > 0),
+        }));
+    }
+
+    /// The task can take no turn until it has connected again.
+    pub fn vacate(&self) {
+        self.times.has_records.store(false, Relaxed);
+        self.set(None);
+    }
+
+    fn set(&self, task: Option<Task>) {
+        let (intake, roster) = (self.intake, &self.intake.shared.roster);
+        let tasks = intake.settings().consumers;
+        let first = intake.index * tasks;
+        let roles = roster.set(first + self.task, task, first..first + tasks);
+        intake.metrics.set_roles(&roles);
+    }
+}
+
+/// The answer can be behind large deliveries, and a lost connection is reported elsewhere.
+async fn poll(connection: &Connection) -> QueueState {
+    let state = connection.poll().await.ok().flatten();
+    state.unwrap_or(QueueState {
+        ready: 1,
+        consumers: 1,
+    })
+}
