@@ -14,6 +14,7 @@ x-worker: &worker
     COMPANY_WORKER__HTTP__TOKEN: ${LOCK_TOKEN:-}
 
 services:
+  # Replicas share a backlog, since the broker below gives each message a time.
   worker:
     <<: *worker
     restart: unless-stopped

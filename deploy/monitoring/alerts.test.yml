@@ -163,3 +163,50 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: w, input: stopped}
             exp_annotations: {summary: The input stopped has gone quiet.}
+
+  - name: a standby raises an alert only beside a backlog that nobody consumes or shares
+    interval: 1m
+    input_series:
+      - {series: 'company_worker_input_role{job="w",input="calm",role="active"}', values: 1x20}
+      - {series: 'company_worker_input_role{job="w",input="calm",role="sharing"}', values: 0x20}
+      - {series: 'company_worker_input_role{job="w",input="calm",role="standby"}', values: 1x20}
+      - {series: 'company_worker_queue_messages{job="w",input="calm",queue="work"}', values: 10x20}
+      - {series: 'company_worker_input_role{job="w",input="shared",role="active"}', values: 1x20}
+      - {series: 'company_worker_input_role{job="w",input="shared",role="sharing"}', values: 1x20}
+      - {series: 'company_worker_input_role{job="w",input="shared",role="standby"}', values: 0x20}
+      - {series: 'company_worker_queue_messages{job="w",input="shared",queue="work"}', values: 90000x20}
+      - {series: 'company_worker_input_role{job="w",input="alone",role="active"}', values: 1x20}
+      - {series: 'company_worker_input_role{job="w",input="alone",role="sharing"}', values: 0x20}
+      - {series: 'company_worker_input_role{job="w",input="alone",role="standby"}', values: 1x20}
+      - {series: 'company_worker_queue_messages{job="w",input="alone",queue="work"}', values: 90000x20}
+      - {series: 'company_worker_input_role{job="w",input="stuck",role="active"}', values: 0x20}
+      - {series: 'company_worker_input_role{job="w",input="stuck",role="sharing"}', values: 0x20}
+      - {series: 'company_worker_input_role{job="w",input="stuck",role="standby"}', values: 2x20}
+      - {series: 'company_worker_queue_messages{job="w",input="stuck",queue="work"}', values: 90000x20}
+      - {series: 'company_worker_input_role{job="w",input="empty",role="active"}', values: 0x20}
+      - {series: 'company_worker_input_role{job="w",input="empty",role="sharing"}', values: 0x20}
+      - {series: 'company_worker_input_role{job="w",input="empty",role="standby"}', values: 2x20}
+      - {series: 'company_worker_queue_messages{job="w",input="empty",queue="work"}', values: 0x20}
+    alert_rule_test:
+      - alertname: CompanyWorkerUnconsumed
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: critical, job: w, input: stuck}
+            exp_annotations: {summary: "Messages wait for the input stuck, and no replica consumes them."}
+      - alertname: CompanyWorkerNotShared
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: w, input: alone}
+            exp_annotations: {summary: Replicas stand by while the input alone has a backlog; see company-worker status.}
+
+  - name: a producer's clock is ahead for a while
+    interval: 1m
+    input_series:
+      - {series: 'company_worker_times_ahead_total{job="w",instance="a"}', values: 0x10 5x40}
+    alert_rule_test:
+      - alertname: CompanyWorkerTimesAhead
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: w}
+            exp_annotations: {summary: Records have times that are over five minutes ahead; check the clocks and time zones.}
+      - {alertname: CompanyWorkerTimesAhead, eval_time: 40m, exp_alerts: []}

@@ -53,6 +53,29 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The backlog of the input {{ $labels.input }} is not shrinking."
+      - alert: CompanyWorkerUnconsumed
+        # A standby is ready, so no other alert says that something else holds the queue's lock.
+        expr: |
+          sum by (job, input) (company_worker_input_role{role!="standby"}) == 0
+            and max by (job, input) (company_worker_queue_messages{queue="work"}) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Messages wait for the input {{ $labels.input }}, and no replica consumes them."
+      - alert: CompanyWorkerNotShared
+        expr: |
+          sum by (job, input) (company_worker_input_role{role="standby"}) > 0
+            and sum by (job, input) (company_worker_input_role{role!="standby"}) == 1
+            and max by (job, input) (company_worker_queue_messages{queue="work"}) > 50000
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Replicas stand by while the input {{ $labels.input }} has a backlog; see company-worker status."
+      - alert: CompanyWorkerTimesAhead
+        expr: sum by (job) (increase(company_worker_times_ahead_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Records have times that are over five minutes ahead; check the clocks and time zones.
       - alert: CompanyWorkerDeadLetters
         # `dead list` takes the letters out for a moment, which must not resolve the alert.
         expr: max by (job, input) (max_over_time(company_worker_queue_messages{queue="dead"}[3m])) > 0

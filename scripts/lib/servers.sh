@@ -111,6 +111,7 @@ await_port() {
 }
 
 # start_servers DIR AMQP_PORT MONGO_PORT [MONGOD_OPTION...]
+# The variable rabbitmq_config can hold further lines for the broker.
 start_servers() {
   local dir=$1 amqp_port=$2 mongo_port=$3 distribution_port rabbitmq mongod
   shift 3
@@ -127,7 +128,8 @@ start_servers() {
   set +m
   await_port "$ERL_EPMD_PORT" $! "$ERLANG_HOME/log"
   set -m
-  "$root/scripts/lib/rabbitmq" "$dir/rabbitmq" rabbit "$amqp_port" "$distribution_port" </dev/null &
+  "$root/scripts/lib/rabbitmq" "$dir/rabbitmq" rabbit "$amqp_port" "$distribution_port" \
+    "${rabbitmq_config:-}" </dev/null &
   rabbitmq=$!
   "$root/scripts/lib/mongod" "$dir/mongod" "$mongo_port" "$@" </dev/null &
   mongod=$!

@@ -30,6 +30,10 @@ impl Broker {
                 let remedy = "fix amqp.url, or give the user access to the vhost";
                 findings.push(Finding::fail("rabbitmq login", error, remedy));
             }
+            Err(error @ Error::NoLeader(_)) => {
+                let remedy = "bring back a majority of the queue's nodes";
+                findings.push(Finding::fail("queue leader", error, remedy));
+            }
             Err(Error::Unusable(fault)) => {
                 let (detail, remedy) = fault.split_once("; ").unwrap_or((&fault, "reissue it"));
                 findings.push(Finding::fail("rabbitmq certificate", detail, remedy));
@@ -70,7 +74,7 @@ impl Connection {
         let mut lacking = Vec::new();
         for (check, queue) in [("queue", Queue::Work), ("dead queue", Queue::Dead)] {
             let name = self.broker.queue_name(queue);
-            let Some(state) = self.inspect(queue).await? else {
+            let Some(state) = self.count(queue).await? else {
                 let options = QueueDeclareOptions::durable();
                 let declare = self.declare(queue, options, bad_argument("x-message-ttl"));
                 if is_refused(declare.await) {

@@ -8,6 +8,7 @@ pub(super) const NOT_FOUND: u16 = 404;
 pub(super) const RESOURCE_LOCKED: u16 = 405;
 pub(super) const PRECONDITION_FAILED: u16 = 406;
 pub(super) const NOT_ALLOWED: u16 = 530;
+pub(super) const INTERNAL_ERROR: u16 = 541;
 
 pub(super) const DEADLINE: Duration = Duration::from_secs(8);
 

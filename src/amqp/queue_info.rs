@@ -14,6 +14,8 @@ const DELIVERY_LIMIT: &str = "delivery-limit";
 const SAFE_DELIVERY_LIMIT: i64 = 1_000_000;
 /// What RabbitMQ 4 gives a quorum queue that has no limit of its own.
 const DEFAULT_DELIVERY_LIMIT: i64 = 20;
+/// The most returns after which a message is put back as a fresh copy.
+const RENEW_AFTER: i64 = DEFAULT_DELIVERY_LIMIT / 2;
 /// The policy key of each limit that deletes messages, what it does, and its unit.
 const DELETING_LIMITS: [(&str, &str, &str); 4] = [
     ("message-ttl", "deletes a message that has waited", "ms"),
@@ -52,7 +54,7 @@ pub struct QueueInfo {
 }
 
 impl QueueInfo {
-    fn is(&self, queue_type: &str) -> bool {
+    pub(super) fn is(&self, queue_type: &str) -> bool {
         self.queue_type.as_deref() == Some(queue_type)
     }
 
@@ -95,7 +97,7 @@ impl QueueInfo {
     pub fn renew_after(&self) -> Option<i64> {
         let half = self.reachable_limit().unwrap_or(DEFAULT_DELIVERY_LIMIT) / 2;
         self.may_have_delivery_limit()
-            .then_some(half.clamp(1, DEFAULT_DELIVERY_LIMIT / 2))
+            .then_some(half.clamp(1, RENEW_AFTER))
     }
 
     /// The warnings and failures for this queue. A check that passes gives no finding.
@@ -110,9 +112,13 @@ impl QueueInfo {
         }
         if self.is_auto_delete {
             let detail = format!(
-                "{name} is auto-delete, so it is deleted with its messages when the last worker stops"
+                "{name} is auto-delete, so it is deleted with its messages when its last consumer stops"
             );
-            findings.push(Finding::warn("queue durability", detail, REDECLARE));
+            findings.push(if self.is_dead_queue {
+                Finding::warn("queue durability", detail, REDECLARE)
+            } else {
+                Finding::fail("queue durability", detail, REDECLARE)
+            });
         }
         if self.is_transient {
             let detail = format!(
@@ -136,24 +142,35 @@ impl QueueInfo {
         findings
     }
 
+    /// Renewal keeps a message from any limit, unless it has too few tries or no room for the copy.
     fn delivery_limit(&self) -> Option<Finding> {
         // A dead queue's limit is harmless: `dead` commands republish before it is reached.
         let limit = self.reachable_limit().filter(|_| !self.is_dead_queue)?;
-        let (name, argument) = (&self.name, self.argument(DELIVERY_LIMIT));
-        let mut detail = format!(
-            "{name} deletes a message that comes back over {} times, as after crashes",
+        let is_set = |key: &&str| self.argument(key).or(self.policy(key)).is_some();
+        let has_length = ["max-length", "max-length-bytes"].iter().any(is_set);
+        let why = if limit < RENEW_AFTER {
+            "a few crashes can use that up before the worker renews it"
+        } else if has_length && self.rejects_when_full() {
+            "while it is full it refuses the copy that would renew it"
+        } else {
+            return None;
+        };
+        let detail = format!(
+            "{} deletes a message that comes back over {} times, and {why}",
+            self.name,
             limit.max(0)
         );
-        if argument.is_none() && self.policy.is_none() {
-            detail += ", unless a policy raises that; set amqp.management_url to have this checked";
-        }
-        let remedy = if argument == Some(&limit.into()) {
+        let remedy = if self.argument(DELIVERY_LIMIT) == Some(&limit.into()) {
             "no policy can raise its x-delivery-limit, so empty and delete the queue, and let \
-                     the worker declare it with amqp.queue_type = \"quorum\""
+             the worker declare it with amqp.queue_type = \"quorum\""
                 .into()
+        } else if self.policy(DELIVERY_LIMIT).is_some() {
+            format!("raise delivery-limit to 2147483647 in {ITS_POLICY}")
         } else {
+            // A policy with this key no longer applies to any classic queue.
             format!(
-                "add \"delivery-limit\": 2147483647 to {ITS_POLICY}, or to a new one if it has none"
+                "set \"delivery-limit\": 2147483647 in a new policy with `--apply-to quorum_queues`, \
+                 which needs the keys of {ITS_POLICY}, and a higher priority"
             )
         };
         Some(Finding::warn("delivery limit", detail, remedy))
@@ -226,9 +243,9 @@ impl Connection {
     /// the name and real value of one argument, so each try reveals one. No try changes the queue.
     async fn probe(&self, queue: Queue, info: &mut QueueInfo) -> Result<(), Error> {
         let mut arguments = self.arguments(queue).inner().clone();
-        // With no type, a declare would match whatever the vhost's default type is.
-        let queue_type = arguments.entry("x-queue-type".into());
-        queue_type.or_insert(text_value("classic"));
+        // With no type, a declare would match whatever the vhost's default type is. And with relaxed
+        // checks on redeclaration, a quorum queue would accept one as classic.
+        arguments.insert("x-queue-type".into(), text_value("quorum"));
         let mut outcome = Ok(());
         for _ in 0..MAX_PROBES {
             let options = QueueDeclareOptions {
@@ -244,6 +261,9 @@ impl Connection {
             match (name, value) {
                 ("durable", _) => info.is_transient = true,
                 ("auto_delete", _) => info.is_auto_delete = true,
+                ("x-queue-type", None) => {
+                    arguments.insert(name.into(), text_value("classic"));
+                }
                 (name, Some(value)) => {
                     arguments.insert(name.into(), value);
                 }
@@ -291,6 +311,29 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_delivery_limit_draws_a_warning_only_where_renewal_may_fail() {
+        let full = json!({"max-length": 9, "overflow": "reject-publish"});
+        for (policy, remedy) in [
+            (json!({}), None),
+            (json!({"delivery-limit": 10}), None),
+            (json!({"overflow": "reject-publish"}), None),
+            (json!({"delivery-limit": 9}), Some("raise delivery-limit")),
+            (full, Some("--apply-to quorum_queues")),
+        ] {
+            let info = QueueInfo {
+                is_version_4: true,
+                queue_type: Some("quorum".into()),
+                policy: Some(policy.clone()),
+                ..QueueInfo::default()
+            };
+            match (info.delivery_limit().and_then(|found| found.remedy), remedy) {
+                (Some(given), Some(wanted)) => assert!(given.contains(wanted), "{given}"),
+                (given, wanted) => assert_eq!(given.as_deref(), wanted, "{policy}"),
+            }
+        }
+    }
 
     #[test]
     fn only_known_policies_rule_out_a_delivery_limit() {

@@ -116,39 +116,14 @@ struct Browser {
     held: Vec<BTreeSet<u64>>,
 }
 
-async fn next_in_time(deliveries: &mut Consumer) -> Result<Option<Delivery>, Error> {
+pub(super) async fn next_in_time(deliveries: &mut Consumer) -> Result<Option<Delivery>, Error> {
     in_time(async { deliveries.next().await.transpose() }).await
-}
-
-/// Verifies a message count of 0. The broker also reports 0 messages and 0 consumers when the
-/// queue's leader does not answer, so this subscribes, and trusts only a reply that counts a
-/// consumer.
-async fn recount(connection: &Connection) -> Result<u32, Error> {
-    let queue = &connection.broker.dead_queue;
-    let counted = async {
-        let channel = connection.channel().await?;
-        let mut deliveries = consume(&channel, queue, 1).await?;
-        let state = connection.inspect(Queue::Dead).await?.unwrap_or_default();
-        in_time(channel.basic_cancel(deliveries.tag(), BasicCancelOptions::default())).await?;
-        let mut taken = 0;
-        while next_in_time(&mut deliveries).await?.is_some() {
-            connection.inflow.take_delivery();
-            taken += 1;
-        }
-        close_channel(&channel).await?;
-        Ok((state.consumers > 0).then_some(state.ready + taken))
-    };
-    match counted.await {
-        Ok(Some(count)) => Ok(count),
-        Ok(None) | Err(Error::Unanswered) => Err(Error::NoLeader(queue.to_string())),
-        Err(error) => Err(error),
-    }
 }
 
 impl Browser {
     async fn open(connection: Connection, spool: Arc<Spool>) -> Result<Self, Error> {
         let total = match connection.inspect(Queue::Dead).await? {
-            Some(state) if state.ready == 0 => recount(&connection).await?,
+            Some(state) if state.ready == 0 => connection.recount(Queue::Dead).await?,
             state => state.unwrap_or_default().ready,
         };
         let is_ours = total == 0 || connection.is_ours(Queue::Dead).await;

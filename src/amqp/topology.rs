@@ -1,10 +1,13 @@
 //! Declares, binds and inspects an input's work queue and dead queue.
 
-use lapin::options::{QueueBindOptions, QueueDeclareOptions};
+use lapin::options::{BasicCancelOptions, QueueBindOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
-use super::error::{ACCESS_REFUSED, NOT_FOUND, PRECONDITION_FAILED, in_time};
+use super::connection::close_channel;
+use super::error::{ACCESS_REFUSED, INTERNAL_ERROR, NOT_FOUND, PRECONDITION_FAILED, in_time};
 use super::message::text_value;
+use super::subscription::consume;
+use super::sweep::next_in_time;
 use super::{Broker, Connection, Error};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -38,6 +41,48 @@ impl Connection {
         match self.declare(queue, passive, FieldTable::default()).await {
             Err(error) if error.is(NOT_FOUND) => Ok(None),
             state => state.map(Some),
+        }
+    }
+
+    /// Like `inspect`, but it fails where a quorum queue only seems empty because it has no leader.
+    /// It can take seconds and make the broker log errors, so it is not for polling.
+    pub async fn count(&self, queue: Queue) -> Result<Option<QueueState>, Error> {
+        let Some(mut state) = self.inspect(queue).await? else {
+            return Ok(None);
+        };
+        // Only a quorum queue is recounted, since that would delete one that is auto-delete.
+        if state.ready == 0 && state.consumers == 0 && self.describe(queue).await.is("quorum") {
+            match self.recount(queue).await {
+                Err(error) if error.is(ACCESS_REFUSED) => {}
+                ready => state.ready = ready?,
+            }
+        }
+        Ok(Some(state))
+    }
+
+    /// Verifies a message count of 0. The broker also reports 0 messages and 0 consumers when the
+    /// queue's leader does not answer, so this subscribes, and trusts only a reply that counts a
+    /// consumer.
+    pub(super) async fn recount(&self, queue: Queue) -> Result<u32, Error> {
+        let name = self.broker.queue_name(queue);
+        let counted = async {
+            let channel = self.channel().await?;
+            let mut deliveries = consume(&channel, name, 1).await?;
+            let state = self.inspect(queue).await?.unwrap_or_default();
+            in_time(channel.basic_cancel(deliveries.tag(), BasicCancelOptions::default())).await?;
+            let mut taken = 0;
+            while next_in_time(&mut deliveries).await?.is_some() {
+                self.inflow.take_delivery();
+                taken += 1;
+            }
+            close_channel(&channel).await?;
+            Ok((state.consumers > 0).then_some(state.ready + taken))
+        };
+        match counted.await {
+            Ok(Some(count)) => Ok(count),
+            Ok(None) | Err(Error::Unanswered) => Err(Error::NoLeader(name.to_string())),
+            Err(error) if error.is(INTERNAL_ERROR) => Err(Error::NoLeader(name.to_string())),
+            Err(error) => Err(error),
         }
     }
 

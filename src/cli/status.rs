@@ -53,11 +53,11 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         )));
     }
     if args.wait {
-        wait_until_idle(async || of_all(&settings.inputs).await).await?;
+        wait_until_idle(async |verify| of_all(&settings.inputs, verify).await).await?;
     }
     let store = settings.store();
     let (queues, companies, roster, replicas) = tokio::join!(
-        of_all(&settings.inputs),
+        of_all(&settings.inputs, true),
         store.count(),
         roles::find(settings),
         ReplicaRules::find(settings)
@@ -139,14 +139,19 @@ fn describe(queues: &InputStatus) -> Vec<String> {
     ]
 }
 
-async fn of_all(inputs: &[Input]) -> Result<Vec<InputStatus>, amqp::Error> {
-    futures_util::future::try_join_all(inputs.iter().map(of_input)).await
+/// `verify` makes sure that a count of 0 is true, which is too costly for every poll.
+async fn of_all(inputs: &[Input], verify: bool) -> Result<Vec<InputStatus>, amqp::Error> {
+    futures_util::future::try_join_all(inputs.iter().map(|input| of_input(input, verify))).await
 }
 
-async fn of_input(Input { broker, .. }: &Input) -> Result<InputStatus, amqp::Error> {
+async fn of_input(Input { broker, .. }: &Input, verify: bool) -> Result<InputStatus, amqp::Error> {
     let connection = Connection::open(broker, "status").await?;
-    let work = connection.inspect(Queue::Work).await?;
-    let dead = connection.inspect(Queue::Dead).await?.unwrap_or_default();
+    let count = async |queue| match verify {
+        true => connection.count(queue).await,
+        false => connection.inspect(queue).await,
+    };
+    let work = count(Queue::Work).await?;
+    let dead = count(Queue::Dead).await?.unwrap_or_default();
     connection.close().await;
     let (is_declared, work) = (work.is_some(), work.unwrap_or_default());
     let unacked = if is_declared {
@@ -167,12 +172,12 @@ async fn of_input(Input { broker, .. }: &Input) -> Result<InputStatus, amqp::Err
 }
 
 async fn wait_until_idle(
-    poll: impl AsyncFn() -> Result<Vec<InputStatus>, amqp::Error>,
+    poll: impl AsyncFn(bool) -> Result<Vec<InputStatus>, amqp::Error>,
 ) -> anyhow::Result<()> {
     let (mut quiet_since, mut counted_at) = (None, Instant::now());
     loop {
-        let asked_at = Instant::now();
-        let all = poll().await?;
+        let may_end = quiet_since.is_some_and(|since: Instant| since.elapsed() >= QUIET_FOR);
+        let all = poll(may_end).await?;
         if let Some(error) = all
             .iter()
             .find_map(|queues| queues.management_error.clone())
@@ -189,8 +194,10 @@ async fn wait_until_idle(
         let is_empty = |queues: &InputStatus| queues.queue_depth == 0 && queues.unacked == Some(0);
         if !all.iter().all(is_empty) {
             quiet_since = None;
-        } else if asked_at >= *quiet_since.get_or_insert(Instant::now()) + QUIET_FOR {
+        } else if may_end {
             return Ok(());
+        } else {
+            quiet_since.get_or_insert(Instant::now());
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
@@ -205,7 +212,7 @@ mod tests {
         for lag in 0..=10 {
             // A worker takes the messages at the start, and holds them for a minute.
             let start = Instant::now();
-            let poll = async || {
+            let poll = async |_| {
                 let seems_held = (lag..lag + 60).contains(&start.elapsed().as_secs());
                 Ok(vec![InputStatus {
                     unacked: Some(seems_held.into()),

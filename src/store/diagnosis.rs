@@ -169,11 +169,12 @@ fn expiring_index(facts: &Facts) -> Option<Finding> {
 }
 
 fn validator(facts: &Facts) -> Option<Finding> {
-    facts.forbids_by_source.then(|| {
+    let fields = facts.forbidden.join(", ");
+    (!fields.is_empty()).then(|| {
         Finding::fail(
             "validator",
-            "the collection's validator forbids by_source, so every record would be refused",
-            "allow by_source in it as an object, or remove record.sources",
+            format!("the collection's validator forbids {fields}, so records would be refused"),
+            "allow each with collMod: a stamp as a date, a list as an array, and by_source as an object",
         )
     })
 }

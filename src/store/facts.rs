@@ -4,7 +4,6 @@ use mongodb::bson::{Document, doc};
 
 use super::collection::INSPECT_DEADLINE;
 use super::{Store, validator};
-use crate::merge::sources::BY_SOURCE;
 use crate::mongo::{Error, Index, MongoConfig, Topology};
 
 /// `Err` is the server's refusal to tell.
@@ -19,8 +18,8 @@ pub struct Facts<'a> {
     pub indexes: Vec<Index>,
     pub kind: Fact<Kind>,
     pub shard_key: Fact<Option<Document>>,
-    /// `record.sources` is set, and the validator can be seen to refuse what that stores.
-    pub forbids_by_source: bool,
+    /// The fields that the worker writes, and that the validator can be seen to refuse.
+    pub forbidden: Vec<&'a str>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -45,7 +44,9 @@ impl Store {
         let topology = self.mongo.topology(INSPECT_DEADLINE).await?;
         let build = self.mongo.run(doc! {"buildInfo": 1}, INSPECT_DEADLINE);
         // Asked together, since each answer takes a round trip.
-        let (build, indexes, kind) = tokio::join!(build, self.indexes(), self.kind());
+        let (build, indexes, kind, options) =
+            tokio::join!(build, self.indexes(), self.kind(), self.options());
+        let options = fact(options)?.ok().flatten().unwrap_or_default();
         let build = fact(build)?.unwrap_or_default();
         Ok(Facts {
             config: &self.mongo.config,
@@ -54,9 +55,7 @@ impl Store {
             version: build.get_str("version").unwrap_or_default().into(),
             indexes: fact(indexes)?.unwrap_or_default(),
             kind: fact(kind)?,
-            forbids_by_source: self.rules.sources.is_on()
-                && (fact(self.options().await)?.ok().flatten())
-                    .is_some_and(|options| validator::forbids(&options, BY_SOURCE.as_str())),
+            forbidden: validator::forbidden(&options, &self.rules),
             shard_key: match topology {
                 Topology::Sharded => fact(self.shard_key().await)?,
                 _ => Ok(None),

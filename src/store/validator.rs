@@ -3,8 +3,42 @@
 use mongodb::bson::{Bson, Document};
 use regex::Regex;
 
-/// Whether a collection with these options refuses every document that has this top-level object.
-pub fn forbids(options: &Document, field: &str) -> bool {
+use crate::merge::sources::BY_SOURCE;
+use crate::merge::{CREATED_AT, Rules, UPDATED_AT};
+
+/// A field that the worker writes.
+#[derive(Clone, Copy)]
+struct Written<'a> {
+    /// With dots between its names.
+    path: &'a str,
+    /// `None` if its values can have several.
+    bson_type: Option<&'a str>,
+}
+
+/// The fields that these rules write, and for which a collection with these options refuses every
+/// document.
+pub fn forbidden<'a>(options: &Document, rules: &'a Rules) -> Vec<&'a str> {
+    let mut fields = Vec::new();
+    if rules.sources.is_on() {
+        fields.push((BY_SOURCE.as_str(), Some("object")));
+    }
+    for name in &rules.key {
+        fields.push((name, Some("string")));
+    }
+    for field in &rules.table {
+        fields.push((field.path.as_str(), field.is_list().then_some("array")));
+        if let Some(stamp) = &field.stamp {
+            fields.push((stamp.as_str(), Some("date")));
+        }
+    }
+    if rules.timestamps {
+        fields.extend([CREATED_AT, UPDATED_AT].map(|name| (name.as_str(), Some("date"))));
+    }
+    fields.retain(|&(path, bson_type)| forbids(options, Written { path, bson_type }));
+    fields.into_iter().map(|(path, _)| path).collect()
+}
+
+fn forbids(options: &Document, field: Written) -> bool {
     let is_enforced = !options.get_str("validationLevel").is_ok_and(|l| l == "off")
         && !options
             .get_str("validationAction")
@@ -24,22 +58,33 @@ fn all_forbid<'a>(
     parts.map(forbids).min() == Some(true)
 }
 
-fn by_query(query: &Document, field: &str) -> bool {
-    let exists = query
-        .get_document(field)
-        .ok()
-        .and_then(|c| c.get("$exists"));
-    matches!(exists, Some(Bson::Boolean(false) | Bson::Int32(0)))
-        || query.get(field) == Some(&Bson::Null)
+fn demands_absence(condition: &Bson) -> bool {
+    let exists = condition.as_document().and_then(|c| c.get("$exists"));
+    *condition == Bson::Null || matches!(exists, Some(Bson::Boolean(false) | Bson::Int32(0)))
+}
+
+fn by_query(query: &Document, field: Written) -> bool {
+    let parents = field
+        .path
+        .match_indices('.')
+        .map(|(dot, _)| &field.path[..dot]);
+    let mut conditions = parents
+        .chain([field.path])
+        .filter_map(|path| query.get(path));
+    conditions.any(demands_absence)
         || (query.get_document("$jsonSchema")).is_ok_and(|schema| by_schema(schema, field))
         || parts(query, "$and").any(|part| by_query(part, field))
         || all_forbid(parts(query, "$or"), |part| by_query(part, field))
 }
 
-fn by_schema(schema: &Document, field: &str) -> bool {
+fn by_schema(schema: &Document, field: Written) -> bool {
+    let (name, rest) = match field.path.split_once('.') {
+        Some((name, path)) => (name, Some(Written { path, ..field })),
+        None => (field.path, None),
+    };
     // A pattern that we cannot read may match.
     let matches =
-        |(pattern, _): &(&String, _)| Regex::new(pattern).map_or(true, |p| p.is_match(field));
+        |(pattern, _): &(&String, _)| Regex::new(pattern).map_or(true, |p| p.is_match(name));
     let patterns = schema
         .get_document("patternProperties")
         .into_iter()
@@ -47,28 +92,37 @@ fn by_schema(schema: &Document, field: &str) -> bool {
     let named = schema
         .get_document("properties")
         .ok()
-        .and_then(|all| all.get(field));
+        .and_then(|all| all.get(name));
     let mut of_field = named
         .into_iter()
         .chain(patterns.filter(matches).map(|(_, schema)| schema));
     let of_field = of_field.next().or(schema.get("additionalProperties"));
     let not = schema.get_document("not").ok().filter(|not| not.len() == 1);
     let must_lack = not.and_then(|not| not.get_array("required").ok());
-    of_field.is_some_and(refuses_objects)
-        || must_lack.is_some_and(|names| *names == [field.into()])
+    let refuses = |schema: &Bson| match rest {
+        Some(rest) => {
+            refuses_type(schema, Some("object"))
+                || schema
+                    .as_document()
+                    .is_some_and(|inner| by_schema(inner, rest))
+        }
+        None => refuses_type(schema, field.bson_type),
+    };
+    of_field.is_some_and(refuses)
+        || must_lack.is_some_and(|names| *names == [name.into()])
         || parts(schema, "allOf").any(|part| by_schema(part, field))
         || ["anyOf", "oneOf"]
             .iter()
             .any(|name| all_forbid(parts(schema, name), |p| by_schema(p, field)))
 }
 
-fn refuses_objects(schema: &Bson) -> bool {
+fn refuses_type(schema: &Bson, bson_type: Option<&str>) -> bool {
     let types = schema
         .as_document()
         .and_then(|s| s.get("bsonType").or(s.get("type")));
-    match types {
-        Some(Bson::String(only)) => only != "object",
-        Some(Bson::Array(types)) => !types.contains(&"object".into()),
+    match (types, bson_type) {
+        (Some(Bson::String(only)), Some(ours)) => only != ours,
+        (Some(Bson::Array(types)), Some(ours)) => !types.contains(&ours.into()),
         _ => *schema == Bson::Boolean(false),
     }
 }
@@ -76,6 +130,34 @@ fn refuses_objects(schema: &Bson) -> bool {
 #[cfg(test)]
 mod tests {
     use mongodb::bson::doc;
+
+    use super::Written;
+
+    fn written<'a>(path: &'a str, bson_type: Option<&'a str>) -> Written<'a> {
+        Written { path, bson_type }
+    }
+
+    #[test]
+    fn a_subfield_is_judged_by_its_parents_and_by_its_type_if_that_is_known() {
+        let parent = |schema| doc! {"$jsonSchema": {"properties": {"a": schema}}};
+        let typed = |name: &str| parent(doc! {"properties": {"b": {"bsonType": name}}});
+        for (validator, forbids_date, forbids_any) in [
+            (parent(doc! {}), false, false),
+            (parent(doc! {"additionalProperties": false}), true, true),
+            (parent(doc! {"bsonType": "string"}), true, true),
+            (parent(doc! {"bsonType": ["null", "object"]}), false, false),
+            (typed("date"), false, false),
+            (typed("string"), true, false),
+            (doc! {"a": {"$exists": false}}, true, true),
+            (doc! {"a.b": null}, true, true),
+            (doc! {"a.bc": null, "b": null}, false, false),
+        ] {
+            let options = doc! {"validator": validator};
+            let forbids = |bson_type| super::forbids(&options, written("a.b", bson_type));
+            assert_eq!(forbids(Some("date")), forbids_date, "{options}");
+            assert_eq!(forbids(None), forbids_any, "{options}");
+        }
+    }
 
     #[test]
     fn only_a_validator_that_is_sure_to_refuse_the_field_forbids_it() {
@@ -111,9 +193,10 @@ mod tests {
             (doc! {"name": {"$exists": true}}, false),
         ] {
             let mut options = doc! {"validator": validator};
-            assert_eq!(super::forbids(&options, "x"), forbids, "{options}");
+            let field = written("x", Some("object"));
+            assert_eq!(super::forbids(&options, field), forbids, "{options}");
             options.insert("validationAction", "warn");
-            assert!(!super::forbids(&options, "x"));
+            assert!(!super::forbids(&options, field));
         }
     }
 }

@@ -1,4 +1,4 @@
-use mongodb::bson::doc;
+use mongodb::bson::{Document, doc};
 use serde_json::json;
 
 use crate::support::{Output, Scene, assert_mentions};
@@ -73,6 +73,37 @@ async fn each_fault_has_its_finding() {
 }
 
 #[tokio::test]
+async fn a_validator_that_forbids_a_field_of_the_workers_stops_check_and_run() {
+    let mut scene = Scene::new().await;
+    scene.set_config("[record.merge]\n\"contact.email\" = \"newest\"");
+    scene.database.create_collection("companies").await.unwrap();
+    let validate = async |properties: &Document| {
+        let schema = doc! {"additionalProperties": false, "properties": properties};
+        let command = doc! {"collMod": "companies", "validator": {"$jsonSchema": schema}};
+        scene.database.run_command(command).await.unwrap();
+    };
+    let contact = doc! {"additionalProperties": false, "properties": {"email": {}}};
+    let mut properties = doc! {"_id": {}, "name": {}, "abbs": {}, "source": {}, "contact": contact};
+    validate(&properties).await;
+    let (run, checked) = (scene.run(&["run"]).await, check(&scene).await);
+    for text in [run.exits(1).stderr, checked.exits(1).stdout] {
+        assert_mentions(
+            &text,
+            &["forbids abbs_observed_at, contact.email_observed_at,"],
+        );
+    }
+
+    properties.insert("abbs_observed_at", doc! {"bsonType": "date"});
+    properties.insert("contact", doc! {"bsonType": "object"});
+    validate(&properties).await;
+    check(&scene).await.exits(0);
+    scene
+        .ingest([json!({"name": "a", "abbs": ["b"], "contact": {"email": "c"}})])
+        .await;
+    assert_eq!(scene.documents().await.len(), 1);
+}
+
+#[tokio::test]
 async fn missing_permissions_and_wrong_passwords_are_named() {
     let (scene, _mongod, rabbit) = crate::security::guarded_scene().await;
     check(&scene).await.exits(0);
@@ -89,6 +120,7 @@ async fn missing_permissions_and_wrong_passwords_are_named() {
         &findings,
         &[
             "configure on",
+            "queue lock",
             "write on amq.default",
             "insert, update, createIndex",
         ],

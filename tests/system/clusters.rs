@@ -1,12 +1,13 @@
 //! Tests with many servers, which `scripts/test --all` runs one at a time.
 
 use futures_util::TryStreamExt;
+use lapin::types::AMQPValue;
 use mongodb::Database;
 use mongodb::bson::{Document, doc};
 use serde_json::json;
 
 use crate::odd_records::good;
-use crate::support::{Load, Mongod, Rabbit, Scene};
+use crate::support::{Load, Mongod, Rabbit, Scene, assert_mentions};
 
 #[tokio::test]
 #[ignore = "a cluster test"]
@@ -22,9 +23,7 @@ async fn losing_the_mongodb_primary_under_load_loses_nothing() {
     load.verify(&scene, worker).await;
 }
 
-#[tokio::test]
-#[ignore = "a cluster test"]
-async fn losing_the_queue_leaders_node_under_load_loses_nothing() {
+async fn rabbit_cluster() -> [Rabbit; 3] {
     let mut nodes = [(); 3].map(|()| Rabbit::new(&[]));
     futures_util::future::join_all(nodes.iter_mut().map(Rabbit::start)).await;
     for node in &nodes[1..] {
@@ -33,6 +32,13 @@ async fn losing_the_queue_leaders_node_under_load_loses_nothing() {
         node.control(&["join_cluster", &nodes[0].node]).await;
         node.control(&["start_app"]).await;
     }
+    nodes
+}
+
+#[tokio::test]
+#[ignore = "a cluster test"]
+async fn losing_the_queue_leaders_node_under_load_loses_nothing() {
+    let mut nodes = rabbit_cluster().await;
     let urls = nodes.each_ref().map(Rabbit::url).join(",");
     let mut scene = Scene::on_rabbit(nodes[2].url())
         .await
@@ -61,6 +67,34 @@ async fn losing_the_queue_leaders_node_under_load_loses_nothing() {
     let listing = scene.run(&["dead", "list", "--json"]).await;
     let has_failed = listing.code == Some(1) && listing.stderr.contains("answer");
     assert!(has_failed || listing.rows().len() == 1, "{listing:?}");
+}
+
+#[tokio::test]
+#[ignore = "a cluster test"]
+async fn a_queue_with_no_leader_does_not_pass_for_empty() {
+    let mut nodes = rabbit_cluster().await;
+    let management = nodes[2].enable_management().await;
+    let scene = Scene::on_rabbit(nodes[0].url()).await;
+    // Its only member is on the first node, so the cluster itself keeps its majority.
+    let members = [
+        ("x-queue-type", AMQPValue::LongString("quorum".into())),
+        ("x-quorum-initial-group-size", 1.into()),
+    ];
+    scene.declare(&scene.name, &members).await;
+    scene.publish(good(0..5)).await;
+    let scene = scene
+        .with("amqp.url", &nodes[2].url())
+        .with("amqp.management_url", &management);
+    nodes[0].kill().await;
+
+    let (status, waited, check) = tokio::join!(
+        scene.run(&["status"]),
+        scene.run(&["status", "--wait"]),
+        scene.run(&["check"])
+    );
+    assert_mentions(&status.exits(1).stderr, &["means nothing"]);
+    assert_mentions(&check.exits(1).stdout, &["means nothing"]);
+    waited.exits(1);
 }
 
 /// For each shard, the update statements that it has run, but for the worker's probes.

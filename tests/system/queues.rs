@@ -43,18 +43,93 @@ async fn a_stream_is_refused_before_anything_is_consumed() {
 }
 
 #[tokio::test]
-async fn a_queue_that_can_lose_messages_draws_a_warning_at_start_and_in_check() {
+async fn an_auto_delete_queue_is_refused_and_no_command_deletes_it() {
     let scene = Scene::new().await;
     let options = QueueDeclareOptions {
         auto_delete: true,
-        ..Default::default()
+        ..QueueDeclareOptions::durable()
     };
+    declare_with(&scene, options).await;
+    let (run, check) = (scene.run(&["run"]).await, scene.run(&["check"]).await);
+    for text in [run.exits(1).stderr, check.exits(1).stdout] {
+        assert_mentions(&text, &["is auto-delete", "declare it durable"]);
+    }
+    scene.run(&["status"]).await.exits(0);
+    assert_eq!(scene.depth(&scene.name).await, Some(0));
+}
+
+async fn declare_with(scene: &Scene, options: QueueDeclareOptions) {
     let channel = scene.channel().await;
-    (channel
-        .queue_declare(scene.name.as_str().into(), options, Default::default())
-        .await)
-        .unwrap();
-    let risks = ["is auto-delete", "is not durable"];
+    let declared = channel.queue_declare(scene.name.as_str().into(), options, Default::default());
+    declared.await.unwrap();
+}
+
+#[tokio::test]
+async fn a_quorum_queue_is_recognized_although_it_accepts_a_declare_as_classic() {
+    let relaxed = "quorum_queue.property_equivalence.relaxed_checks_on_redeclaration = true";
+    let rabbit = Rabbit::started(&[relaxed]).await;
+    let scene = Scene::on_rabbit(rabbit.url()).await;
+    scene.declare_quorum(&scene.name, 5).await;
+    assert_mentions(&findings(&scene, "delivery limit").await, &["over 5 times"]);
+
+    let classic = Scene::on_rabbit(rabbit.url()).await;
+    assert!(!classic.worker().await.log().contains("WARN"));
+}
+
+#[tokio::test]
+async fn the_shipped_broker_adds_the_time_and_lifts_the_limit_of_quorum_queues_alone() {
+    let shared = Scene::new().await;
+    if findings(&shared, "rabbitmq version").await.contains("\"3.") {
+        return eprintln!("skipped: the shipped settings are for RabbitMQ 4");
+    }
+    let rabbit = Rabbit::started(&[include_str!("../../deploy/rabbitmq.conf")]).await;
+    let theirs = r#"{"dead-letter-exchange": "theirs"}"#;
+    rabbit
+        .control(&["set_policy", "theirs", ".*", theirs])
+        .await;
+    let scene = Scene::on_rabbit(rabbit.url()).await;
+    scene.declare(&scene.name, &[]).await;
+    scene
+        .declare("other", &[("x-queue-type", text("classic"))])
+        .await;
+    let list = ["list_queues", "name", "type", "effective_policy_definition"];
+    let queues = rabbit.control(&list).await;
+    let line = |name: &str| queues.lines().find(|line| line.starts_with(name)).unwrap();
+    assert_mentions(
+        line(&format!("{}\t", scene.name)),
+        &["quorum", "2147483647", "theirs"],
+    );
+    assert_mentions(line("other"), &["classic", "theirs"]);
+    assert!(!line("other").contains("delivery-limit"), "{queues}");
+
+    let properties = BasicProperties::default().with_timestamp(1_000_000_000);
+    let channel = scene.channel().await;
+    let queue = scene.name.as_str().into();
+    let sent = channel.basic_publish("".into(), queue, Default::default(), b"{}", properties);
+    sent.await.unwrap();
+    scene.reaches_depth(&scene.name, 1).await;
+    let properties = scene.take(&scene.name).await.remove(0).properties;
+    assert_eq!(*properties.timestamp(), Some(1_000_000_000));
+    assert!(
+        properties
+            .headers()
+            .as_ref()
+            .unwrap()
+            .contains_key("timestamp_in_ms")
+    );
+    // Its lock is a classic queue, whatever the default type is.
+    let worker = scene.worker().await;
+    worker
+        .reaches(r#"input_role{input="default",role="active"}"#, 1)
+        .await;
+    assert!(!worker.log().contains("WARN"), "{}", worker.log());
+}
+
+#[tokio::test]
+async fn a_queue_that_can_lose_messages_draws_a_warning_at_start_and_in_check() {
+    let scene = Scene::new().await;
+    declare_with(&scene, QueueDeclareOptions::default()).await;
+    let risks = ["is not durable"];
     assert_mentions(&findings(&scene, "queue durability").await, &risks);
     assert_mentions(&scene.worker().await.log(), &risks);
 
@@ -73,6 +148,13 @@ async fn a_queue_that_can_lose_messages_draws_a_warning_at_start_and_in_check() 
     assert_mentions(&scene.worker().await.log(), &risks);
 
     let scene = Scene::new().await.with("amqp.queue_type", "quorum");
+    assert!(!scene.worker().await.log().contains("WARN"));
+
+    // Renewal keeps messages from the default limit.
+    let scene = Scene::new().await;
+    scene
+        .declare(&scene.name, &[("x-queue-type", text("quorum"))])
+        .await;
     assert!(!scene.worker().await.log().contains("WARN"));
 }
 
@@ -337,11 +419,19 @@ async fn the_management_api_tells_of_policies_and_of_messages_that_are_held() {
     })
     .await;
     // A queue that was declared just now has its policy too, though the API has no sample of it.
+    set_policy("theirs", "9", 4).await;
     let new = Scene::on_rabbit(rabbit.url()).await;
     let new = new.with("amqp.management_url", &management);
     new.declare(&new.name, &[("x-queue-type", text("quorum"))])
         .await;
-    assert_eq!(findings(&new, "delivery limit").await, "");
+    let is_version_3 = findings(&new, "rabbitmq version").await.contains("\"3.");
+    assert!(
+        is_version_3
+            || findings(&new, "delivery limit")
+                .await
+                .contains("over 4 times")
+    );
+    set_policy("theirs", "9", i32::MAX).await;
 
     let network = scene.proxy_mongo().await;
     let worker = scene.worker().await;

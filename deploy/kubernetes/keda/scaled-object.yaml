@@ -15,6 +15,8 @@ metadata:
 spec:
   scaleTargetRef:
     name: company-worker
+  # Further replicas only stand by unless every record brings a time: its observed_at, or the
+  # broker's timestamp_in_ms (see deploy/rabbitmq.conf). The alert NotShared tells of idle ones.
   # One replica stays for the lock routes. Past a few, MongoDB is the limit.
   minReplicaCount: 1
   maxReplicaCount: 4
