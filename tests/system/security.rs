@@ -104,7 +104,7 @@ pub async fn guarded_scene() -> (Scene, Mongod, Rabbit) {
         .run_command(doc! {"createUser": "worker", "pwd": PASSWORD, "roles": ["merge"]})
         .await
         .unwrap();
-    let queues = format!(r"^{name}(\.dead)?$");
+    let queues = format!(r"^{name}(\.dead|\.lock)?$");
     rabbit.control(&["add_user", "worker", PASSWORD]).await;
     rabbit
         .control(&[

@@ -276,7 +276,7 @@ async fn settings_that_cannot_work_exit_2_with_the_reason() {
 #[tokio::test]
 async fn a_validator_that_forbids_by_source_stops_check_and_run() {
     let scene = Scene::new().await;
-    let fields = doc! {"_id": {}, "name": {}, "abbs": {}, "source": {}};
+    let fields = doc! {"_id": {}, "name": {}, "abbs": {}, "abbs_observed_at": {}, "source": {}};
     let schema = doc! {"additionalProperties": false, "properties": fields};
     let create = doc! {"create": "companies", "validator": {"$jsonSchema": schema}};
     scene.database.run_command(create).await.unwrap();
