@@ -80,7 +80,8 @@ async fn a_quorum_queue_is_recognized_although_it_accepts_a_declare_as_classic()
 async fn the_shipped_broker_adds_the_time_and_lifts_the_limit_of_quorum_queues_alone() {
     let shared = Scene::new().await;
     if findings(&shared, "rabbitmq version").await.contains("\"3.") {
-        return eprintln!("skipped: the shipped settings are for RabbitMQ 4");
+        // RabbitMQ 3 does not know all of the shipped settings.
+        return;
     }
     let rabbit = Rabbit::started(&[include_str!("../../deploy/rabbitmq.conf")]).await;
     let theirs = r#"{"dead-letter-exchange": "theirs"}"#;
