@@ -18,14 +18,21 @@ const DEADLINE: Duration = Duration::from_secs(5);
 type Request = (Message, Reply);
 
 /// Replies `Ok` to each message whose copy is confirmed. The others go to `admission` after all,
-/// since storing them is then the way to keep them.
+/// since storing them is then the way to keep them. So does the message whose fingerprint is
+/// `already_rejected`, since its copy would get a second dead letter.
 pub async fn run(
     intake: &Intake,
     mut requests: mpsc::UnboundedReceiver<Request>,
     admission: mpsc::UnboundedSender<Request>,
+    mut already_rejected: Option<u64>,
 ) -> anyhow::Result<()> {
     let (input, mut publisher, mut failure) = (&intake.input().name, None, None);
     while let Some(first) = requests.recv().await {
+        if already_rejected.is_some() && already_rejected == first.0.fingerprint().await.ok() {
+            already_rejected = None;
+            let _ = admission.send(first);
+            continue;
+        }
         let (mut bytes, mut batch) = (first.0.size, vec![first]);
         while bytes < WINDOW_BYTES
             && let Ok(next) = requests.try_recv()

@@ -74,7 +74,8 @@ impl<'a> Session<'a> {
         let (for_admission, to_admit) = mpsc::unbounded_channel::<(Message, Reply)>();
         let (for_settling, to_settle) = mpsc::unbounded_channel();
         let (for_renewal, to_renew) = mpsc::unbounded_channel();
-        let renewing = renewal::run(intake, to_renew, for_admission.clone());
+        let already_rejected = self.precautions.already_rejected;
+        let renewing = renewal::run(intake, to_renew, for_admission.clone(), already_rejected);
         let is_one_at_a_time = self.precautions.is_one_at_a_time;
         let own_stop = stop.clone();
         let pass_on = move |ticket: Ticket| {
