@@ -9,13 +9,14 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use futures_util::future::join_all;
-use mongodb::bson::RawArrayBuf;
+use mongodb::bson::{DateTime, RawArrayBuf};
 use serde_json::{Value, json};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep};
 
 use super::WorkerSettings;
 use super::admission::Admission;
+use super::arrival::Times;
 use super::budget::Budget;
 use super::hold_off::{Held, HoldOff, Wait};
 use super::scheduler::Scheduler;
@@ -107,7 +108,7 @@ impl Model {
     /// Consumes a queue until all of it is acked.
     async fn consume(&self, input: usize, queue: &[Queued], mut random: Rng) {
         let (mut hold_off, acked) = (HoldOff::default(), RefCell::new(vec![false; queue.len()]));
-        let times = super::arrival::Times::default();
+        let times = Times::default();
         while acked.borrow().contains(&false) {
             let inspect = || async {
                 Ok(QueueState {
@@ -119,9 +120,13 @@ impl Model {
                 self.admission
                     .write_alone(input, &self.decoder, &times, message)
             };
-            let terms = hold_off.wait(true, write, inspect).await.unwrap();
+            let precautions = hold_off.wait(true, write, inspect).await.unwrap();
             self.admission.until_there_is_room().await;
-            let prefetch = if terms.is_one_at_a_time { 1 } else { PREFETCH };
+            let prefetch = if precautions.is_one_at_a_time {
+                1
+            } else {
+                PREFETCH
+            };
             let ready = (0..queue.len()).filter(|&n| !acked.borrow()[n]).collect();
             let (unacked, (received, to_admit)) = (Unacked::default(), mpsc::unbounded_channel());
             let lasts = random.choice([1, 20, 100_000, 100_000]).unwrap();
@@ -163,18 +168,13 @@ impl Model {
             content.body = queue[number].body.clone();
             let redelivered = queue[number].is_delivered.replace(true);
             let is_only = || unacked.borrow().is_empty();
-            let message = match Message::keep(
-                content,
-                redelivered,
-                mongodb::bson::DateTime::now(),
-                &self.spool,
-                is_only,
-            )
-            .await
-            {
-                Ok(message) => message,
-                Err(error) => return error,
-            };
+            let message =
+                match Message::keep(content, redelivered, DateTime::now(), &self.spool, is_only)
+                    .await
+                {
+                    Ok(message) => message,
+                    Err(error) => return error,
+                };
             // Content that was read from disk is dropped here, and so not counted.
             let content = Arc::downgrade(&message.load().await.unwrap());
             self.contents.borrow_mut().push((content, message.size));

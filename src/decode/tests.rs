@@ -71,6 +71,7 @@ fn times_are_read_to_the_millisecond() {
     for (time, mention) in [
         (json!("2023-11-15T06:13:20"), "record.timezone"),
         (json!("20231115"), "record.timezone"),
+        (json!(20_261_229), "record.date_formats"),
         (json!("01/02/2023"), "RFC 3339"),
         (json!(99_999_999_999_i64), "ahead"),
         (json!(-1e300), "RFC 3339"),

@@ -12,6 +12,8 @@ use super::*;
 
 const LISTED: [&str; 3] = ["a.example", "b", "c"];
 const FIELDS: [&str; 4] = ["abbs", "x", "y.z", "y.w"];
+/// In milliseconds, and ahead of any clock.
+const AHEAD: i64 = 1 << 50;
 
 pub fn rules(settings: Value) -> Rules {
     let settings: RecordSettings = serde_json::from_value(settings).unwrap();
@@ -87,11 +89,8 @@ fn random_settings(random: &mut Rng, may_prefer: bool, left_out: &[Rule]) -> Val
 }
 
 /// Few values, so that ties, repeats and empty lists are common.
-fn random_record(random: &mut Rng, rules: &Rules, stamped_share: f64) -> Record {
+fn random_record(random: &mut Rng, rules: &Rules) -> Record {
     let mut record = Record::default();
-    if random.f64() < stamped_share {
-        record.observed_at = Some(DateTime::from_millis(random.i64(0..4)));
-    }
     for field in rules.table.iter().filter(|field| field.is_remembered()) {
         let mut words = ["p", "q", "万"];
         random.shuffle(&mut words);
@@ -111,10 +110,51 @@ fn random_record(random: &mut Rng, rules: &Rules, stamped_share: f64) -> Record 
     record
 }
 
-fn random_records(random: &mut Rng, rules: &Rules, stamped_share: f64) -> Vec<Record> {
-    (0..10)
-        .map(|_| random_record(random, rules, stamped_share))
-        .collect()
+#[derive(Clone, Copy)]
+enum Times {
+    /// Each record has its own, and no two are equal.
+    Distinct,
+    /// The worker's alone, which never go back and are often equal.
+    Workers,
+    /// Own, broker's and worker's times, with ties, and some ahead of the clock.
+    Mixed,
+}
+
+fn random_records(random: &mut Rng, rules: &Rules, times: Times, is_shared: bool) -> Vec<Record> {
+    let mut records = Vec::new();
+    for number in 0..10 {
+        let mut record = random_record(random, rules);
+        let mut arrival = Arrival {
+            time: DateTime::from_millis(number / 2),
+            is_by_worker: true,
+            is_shared,
+        };
+        let base = if random.u8(..8) == 0 { AHEAD } else { 0 };
+        let sent = DateTime::from_millis(base + random.i64(0..5));
+        match (times, random.u8(..3)) {
+            (Times::Distinct, _) => {
+                record.observed_at = Some(DateTime::from_millis(random.i64(0..4) * 10 + number));
+            }
+            (Times::Mixed, 0) => record.observed_at = Some(sent),
+            (Times::Mixed, 1) => (arrival.time, arrival.is_by_worker) = (sent, false),
+            _ => {}
+        }
+        record.arrival = Some(arrival);
+        records.push(record);
+    }
+    records
+}
+
+fn without_stamps(fields: Document) -> Document {
+    let mut left = Document::new();
+    for (name, value) in fields {
+        match value {
+            Bson::Document(inner) => _ = left.insert(name, without_stamps(inner)),
+            _ if name.ends_with("_observed_at") => {}
+            value => _ = left.insert(name, value),
+        }
+    }
+    left
 }
 
 fn for_many_seeds(check: impl Fn(&mut Rng, u64)) {
@@ -123,18 +163,119 @@ fn for_many_seeds(check: impl Fn(&mut Rng, u64)) {
     }
 }
 
+/// The document after a write for each of the first few records and then one for the rest, and
+/// after that write again.
+fn once_and_twice(random: &mut Rng, records: &[Record], rules: &Rules) -> [RawDocumentBuf; 2] {
+    let (earlier, run) = records.split_at(random.usize(..records.len()));
+    let stored = (!earlier.is_empty()).then(|| after(earlier, rules));
+    let once = written(stored.as_ref(), &run.iter().collect_vec(), rules);
+    let twice = written(Some(&once), &run.iter().collect_vec(), rules);
+    [once, twice]
+}
+
 #[test]
-fn a_run_in_one_write_equals_a_write_for_each_record_and_twice_equals_once() {
+fn a_run_applied_twice_equals_once() {
     for_many_seeds(|random, seed| {
         let rules = &rules(random_settings(random, true, &[]));
-        let records = random_records(random, rules, (seed % 2) as f64);
-        let (earlier, run) = records.split_at(random.usize(..4));
-        let stored = (!earlier.is_empty()).then(|| after(earlier, rules));
-        let once = written(stored.as_ref(), &run.iter().collect_vec(), rules);
-        let twice = written(Some(&once), &run.iter().collect_vec(), rules);
-        let expected = comparable(&after(&records, rules), false);
-        assert_eq!(comparable(&once, false), expected, "seed {seed}");
-        assert_eq!(twice, once, "seed {seed}");
+        for times in [Times::Distinct, Times::Workers, Times::Mixed] {
+            for is_shared in [false, true] {
+                let records = random_records(random, rules, times, is_shared);
+                let [once, twice] = once_and_twice(random, &records, rules);
+                assert_eq!(twice, once, "seed {seed}");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_run_in_one_write_equals_a_write_for_each_record() {
+    for_many_seeds(|random, seed| {
+        let rules = &rules(random_settings(random, true, &[]));
+        for times in [Times::Distinct, Times::Workers, Times::Mixed] {
+            let records = random_records(random, rules, times, true);
+            let [once, _] = once_and_twice(random, &records, rules);
+            let expected = comparable(&after(&records, rules), false);
+            assert_eq!(comparable(&once, false), expected, "seed {seed}");
+        }
+    });
+}
+
+#[test]
+fn leaving_unchanged_records_unwritten_changes_no_value_of_an_untimed_queue() {
+    for_many_seeds(|random, seed| {
+        let rules = &rules(random_settings(random, true, &[]));
+        let [alone, shared] = [false, true]
+            .map(|is_shared| random_records(&mut random.clone(), rules, Times::Workers, is_shared));
+        let values = |stored| without_stamps(comparable(&stored, false));
+        let expected = values(after(&shared, rules));
+        let [once, _] = once_and_twice(random, &alone, rules);
+        assert_eq!(values(once), expected, "seed {seed}");
+        assert_eq!(values(after(&alone, rules)), expected, "seed {seed}");
+    });
+}
+
+#[test]
+fn the_later_time_wins_then_the_later_record_and_no_stamp_goes_back() {
+    let rules = &rules(json!({}));
+    let record = |value: &str, time, is_by_worker| {
+        let time = DateTime::from_millis(time);
+        let mut record = Record {
+            arrival: Some(Arrival {
+                time,
+                is_by_worker,
+                is_shared: false,
+            }),
+            ..Record::default()
+        };
+        record.set(0, rawbson!([value]));
+        record
+    };
+    for (first, second, is_by_worker, winner) in [
+        (1, 2, false, "second"),
+        (2, 1, false, "first"),
+        (2, 1, true, "first"),
+        (2, 2, false, "second"),
+        (AHEAD, 2, false, "first"),
+        (AHEAD, 2, true, "second"),
+    ] {
+        // Either may be the greater value.
+        for [a, b] in [["a", "b"], ["b", "a"]] {
+            let stored = after(
+                &[record(a, first, false), record(b, second, is_by_worker)],
+                rules,
+            );
+            let expected = mongodb::bson::doc! {
+                "abbs": [if winner == "first" { a } else { b }], "source": [],
+                "abbs_observed_at": DateTime::from_millis(first.max(second)),
+            };
+            assert_eq!(comparable(&stored, false), expected);
+        }
+    }
+}
+
+#[test]
+fn an_unchanged_record_with_no_time_of_its_own_is_written_only_if_its_queue_is_shared() {
+    for_many_seeds(|random, seed| {
+        let rules = &rules(random_settings(random, true, &[]));
+        let mut stored = after([], rules);
+        for mut record in random_records(random, rules, Times::Workers, false) {
+            stored = written(Some(&stored), &[&record], rules);
+            let mut fields = record.updates.iter().map(|update| &rules.table[update.row]);
+            let has_stamps = fields.any(|field| field.rule.has_stamp());
+            for is_shared in [false, true] {
+                record.arrival = Some(Arrival {
+                    time: DateTime::from_millis(100),
+                    is_by_worker: random.bool(),
+                    is_shared,
+                });
+                let again = merge(&rules.view(&stored), &[&record], rules, DateTime::now());
+                assert_eq!(
+                    again.unwrap().has_changes(),
+                    is_shared && has_stamps,
+                    "seed {seed}"
+                );
+            }
+        }
     });
 }
 
@@ -144,7 +285,7 @@ fn listing_the_sources_changes_no_other_field() {
         let mut settings = random_settings(random, false, &[Rule::Current]);
         let with = rules(settings.clone());
         settings["sources"] = json!([]);
-        let records = random_records(random, &with, 0.5);
+        let records = random_records(random, &with, Times::Mixed, true);
         let mut stored = comparable(&after(&records, &with), false);
         stored.remove("by_source");
         let without = comparable(&after(&records, &rules(settings)), false);
@@ -157,7 +298,7 @@ fn a_repeat_is_not_written() {
     for_many_seeds(|random, seed| {
         let rules = &rules(random_settings(random, true, &[]));
         let mut stored = after([], rules);
-        for record in random_records(random, rules, 0.7) {
+        for record in random_records(random, rules, Times::Mixed, seed % 2 == 0) {
             stored = written(Some(&stored), &[&record], rules);
             let again = merge(&rules.view(&stored), &[&record], rules, DateTime::now());
             assert!(!again.unwrap().has_changes(), "seed {seed}");
@@ -166,10 +307,10 @@ fn a_repeat_is_not_written() {
 }
 
 #[test]
-fn stamped_records_give_one_result_in_any_order_and_number() {
+fn records_of_distinct_times_give_one_result_in_any_order_and_number() {
     for_many_seeds(|random, seed| {
         let rules = &rules(random_settings(random, true, &[Rule::First]));
-        let records = random_records(random, rules, 1.0);
+        let records = random_records(random, rules, Times::Distinct, false);
         let mut shuffled = records.iter().chain(&records).collect_vec();
         random.shuffle(&mut shuffled);
         let expected = comparable(&after(&records, rules), true);
@@ -194,7 +335,7 @@ fn retraction<'a>(source: &str, rows: &[usize], rules: &'a Rules) -> Retraction<
 fn a_retraction_equals_never_having_sent_those_records() {
     for_many_seeds(|random, seed| {
         let rules = &rules(random_settings(random, true, &[Rule::First]));
-        let mut records = random_records(random, rules, 1.0);
+        let mut records = random_records(random, rules, Times::Distinct, false);
         let stored = after(&records, rules);
         let row = random
             .choice([None, None, Some(0), Some(2), Some(3)])

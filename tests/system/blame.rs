@@ -5,6 +5,7 @@ use serde_json::json;
 
 use crate::large_messages::raw;
 use crate::odd_records::{create_index, good};
+use crate::racing::Racers;
 use crate::support::{Mongod, PROMPTLY, Scene, assert_mentions, until, within};
 
 /// On a server of its own, and with next to no wait before a record can be refused.
@@ -129,17 +130,12 @@ async fn a_race_under_an_older_unique_index_refuses_no_company_as_its_own_duplic
     let scene = Scene::new().await.with("record.merge.code", "first");
     let index = doc! {"key": {"code": 1}, "name": "older", "unique": true};
     create_index(&scene, index).await;
-    let workers = [
-        scene.worker().await,
-        scene.worker().await,
-        scene.worker().await,
-    ];
+    let racers = Racers::start(&scene).await;
     // A name's records differ in `abbs`, so those that meet in one replica go as upserts.
     let record =
         |n: usize| json!({"name": (n / 12).to_string(), "code": n / 12, "abbs": [n.to_string()]});
-    scene.publish((0..6000).map(record)).await;
-    scene.drain(workers).await;
-    assert_eq!(scene.rejects().await.len(), 0);
+    racers.publish((0..6000).map(record)).await;
+    racers.drain().await;
     assert_eq!(scene.documents().await.len(), 500);
 }
 
@@ -404,9 +400,7 @@ async fn two_different_errors_in_turn_are_no_repeat_and_refuse_nothing() {
 async fn a_record_on_trial_that_another_replica_overtakes_does_not_clear_its_code() {
     let mut scene = crate::odd_records::with_text_index(Scene::new().await).await;
     let other_queue = format!("{}.other", scene.name);
-    scene.set("amqp.queue", &other_queue);
-    let other = scene.worker().await;
-    scene.set("amqp.queue", &scene.name.clone());
+    let other = scene.worker_on(&other_queue).await;
     let network = scene.proxy_mongo().await;
     let worker = scene.worker().await;
     let record =

@@ -109,6 +109,8 @@ async fn an_odd_insert_during_a_recrawl_is_refused_after_a_consumer_timeout() {
     })
     .await;
     scene.publish(recrawl()).await;
-    worker.acks(51).await;
+    // Acks would not tell, since the message is renewed first.
+    scene.reaches_depth(&scene.dead_queue(), 1).await;
+    scene.drain([worker]).await;
     assert_eq!(scene.rejects().await.len(), 1);
 }

@@ -108,10 +108,13 @@ async fn one_long_outage_returns_a_message_once_for_each_replica() {
 
 #[tokio::test]
 async fn small_messages_count_towards_the_budget_of_all_consumers() {
-    const CONSUMERS: usize = 24;
-    let mut scene = Scene::new()
-        .await
-        .with("worker.consumers", &CONSUMERS.to_string());
+    const INPUTS: usize = 24;
+    let mut scene = Scene::new().await;
+    let mut queues = vec![scene.name.clone()];
+    for number in 1..INPUTS {
+        queues.push(format!("{}.{number}", scene.name));
+        scene.set(&format!("inputs.i{number}.queue"), &queues[number]);
+    }
     let network = scene.proxy_mongo().await;
     let worker = scene.worker().await;
     network.cut();
@@ -121,13 +124,16 @@ async fn small_messages_count_towards_the_budget_of_all_consumers() {
             "x".repeat(3500)
         ))
     };
-    scene
-        .publish_raw(&scene.name, (0..CONSUMERS * 2000).map(message))
-        .await;
-    worker.reaches("messages_in_flight", CONSUMERS * 2000).await;
+    for (number, queue) in queues.iter().enumerate() {
+        let numbers = number * 2000..(number + 1) * 2000;
+        scene.publish_raw(queue, numbers.map(message)).await;
+    }
+    worker.reaches("messages_in_flight", INPUTS * 2000).await;
     let peak = worker.peak_mib();
     worker.kill().await;
-    scene.delete(&scene.name).await;
+    for queue in &queues {
+        scene.delete(queue).await;
+    }
     assert!(peak < Some(256), "{peak:?}");
 }
 

@@ -189,7 +189,7 @@ async fn drop_and_replay_take_only_what_is_chosen() {
     assert_eq!(bodies, [r#"{"title":"0"}"#, r#"{"title":"2"}"#]);
     let headers = replayed[0].properties.headers().as_ref().unwrap().inner();
     let names: Vec<_> = headers.keys().map(|name| name.as_str()).collect();
-    assert_eq!(names, ["x-origin", "x-replay-id"]);
+    assert_eq!(names, ["x-origin", "x-replay-id", "x-time-ms"]);
 }
 
 #[tokio::test]

@@ -198,8 +198,7 @@ async fn a_rename_keeps_what_workers_have_written_under_the_new_name() {
             scene.documents().await,
             [
                 doc! {"name": new, "abbs": ["new"], "source": [], "address": "new", "code": "old", "city": "new"},
-                doc! {"name": new_2, "abbs": ["old"], "source": [], "address": "old",
-                "address_observed_at": time, "code": "old", "city": "old"},
+                doc! {"name": new_2, "abbs": ["old"], "source": [], "address": "new", "code": "old", "city": "old"},
             ]
         );
         assert_eq!(all_ids(&scene).await, [1, 2].map(|id| Some(id.into())));

@@ -3,16 +3,16 @@
 use mongodb::bson::{Document, doc};
 use serde_json::json;
 
+use crate::large_messages::raw;
 use crate::multi_updates::start_profiling;
 use crate::support::{Mongod, Scene, until};
 
 const JOURNAL_PAUSE: &str = "pauseJournalFlusherBeforeFlush";
 
 async fn nothing_is_confirmed_while_the_journal_stands_still(mongod: Mongod) {
-    let scene = (Scene::on_mongo(mongod.url()).await)
-        .with("worker.consumers", "1")
-        .with("worker.prefetch", "1");
-    let workers = [scene.worker().await, scene.worker().await];
+    let scene = Scene::on_mongo(mongod.url()).await;
+    let second_queue = format!("{}.second", scene.name);
+    let workers = [scene.worker().await, scene.worker_on(&second_queue).await];
     let lock = json!({"name": "job", "token": "ours"});
     assert_eq!(workers[0].call("/lock", lock.clone()).await.0, 200);
     mongod.fail(JOURNAL_PAUSE, Some(doc! {})).await;
@@ -24,7 +24,9 @@ async fn nothing_is_confirmed_while_the_journal_stands_still(mongod: Mongod) {
         scene.documents().await.len() == 1
     })
     .await;
-    scene.publish(record).await;
+    scene
+        .publish_raw(&second_queue, record.map(|record| raw(record.to_string())))
+        .await;
     assert_eq!(workers[0].call("/lock", lock.clone()).await.0, 503);
     for worker in &workers {
         worker.turns_unready("writes").await;

@@ -18,7 +18,9 @@ async fn stored(scene: &Scene, name: &str) -> Document {
     let found = companies
         .find_one(doc! {"name": name})
         .projection(doc! {"_id": 0});
-    found.await.unwrap().unwrap()
+    let mut document = found.await.unwrap().unwrap();
+    scene.remove_clock_stamps(&mut document);
+    document
 }
 
 async fn edit(scene: &Scene, name: &str, update: Document) {
@@ -30,9 +32,7 @@ async fn edit(scene: &Scene, name: &str, update: Document) {
 /// has landed its writes. Returns the document, and how many records the near one had.
 async fn contend(mut scene: Scene, record: impl Fn(&str, usize) -> Value) -> (Document, usize) {
     let near_queue = format!("{}.near", scene.name);
-    scene.set("amqp.queue", &near_queue);
-    let near = scene.worker().await;
-    scene.set("amqp.queue", &scene.name.clone());
+    let near = scene.worker_on(&near_queue).await;
     let network = scene.proxy_mongo().await;
     network.make_distant();
     let far = scene.worker().await;

@@ -92,18 +92,20 @@ async fn each_input_has_its_own_bindings_and_mapping_and_a_missing_exchange_stop
 
     declare_exchange(&scene).await;
     worker.recovers().await;
+    // Later than the tasks, which have the worker's time.
+    let seconds = DateTime::now().timestamp_millis() / 1000 + 200;
     let records = json!({"data": [{"company_name": " ", "title": "a", "names": {"short": "R"}}, {"company_name": "b"}]});
     send(
         &scene,
         [exchange, "gov.cn.x"],
         records,
-        plain().with_timestamp(5),
+        plain().with_timestamp(seconds as u64),
     )
     .await;
     scene.publish([json!({"name": "b", "short": "D"})]).await;
     worker.acks(5).await;
     let sources = ["header", "app", tasks, "registry.example"];
-    let stamp = DateTime::from_millis(5000);
+    let stamp = DateTime::from_millis(seconds * 1000);
     assert_eq!(
         scene.documents().await,
         [
@@ -271,7 +273,7 @@ async fn the_brokers_arrival_stamp_orders_records_and_survives_a_replay() {
         scene
             .ingest([json!({"name": "a", "abbs": ["newer"]})])
             .await;
-        let before = scene.documents().await;
+        let before = scene.documents_with_all_stamps().await;
         assert!(before[0].get_datetime("abbs_observed_at").is_ok());
         // A letter of the first release has no record of its origin.
         let old = json!({"title": "b", "abbs": ["unstamped"]})
@@ -291,7 +293,8 @@ async fn the_brokers_arrival_stamp_orders_records_and_survives_a_replay() {
         scene.run(&["dead", "replay", "--all"]).await.exits(0);
         scene.ingest([]).await;
         let b = doc! {"name": "b", "abbs": ["unstamped"], "source": []};
-        assert_eq!(scene.documents().await, [before[0].clone(), b]);
+        assert_eq!(scene.documents_with_all_stamps().await[0], before[0]);
+        assert_eq!(scene.documents().await[1..], [b]);
     }
 }
 

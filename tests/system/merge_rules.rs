@@ -6,6 +6,7 @@ use mongodb::bson::{Bson, DateTime, Document, doc};
 use serde_json::{Value, json};
 
 use crate::multi_updates::{start_profiling, statements};
+use crate::racing::Racers;
 use crate::support::{Scene, assert_mentions};
 
 pub const RULES: &str = r#"
@@ -105,12 +106,13 @@ async fn under_random_rules_the_server_agrees_with_the_merge_in_memory() {
             .into_iter()
             .zip(kinds)
             .collect();
-        // A stamped value after an unstamped one would not fold, and so reach the server anyway.
+        // Each record has a new source, or its stamps would be written only along with another's.
         // Every seventh name has the same fields, so that some share a multi-update.
         let record = |random: &mut Rng, name: usize, step| {
             let stamp = (step < name % 7).then(|| random.u32(1..4));
             let mut presence = Rng::with_seed(seed * 100 + (step * 7 + name % 7) as u64);
-            let mut record = json!({"name": name.to_string(), "observed_at": stamp});
+            let mut record =
+                json!({"name": name.to_string(), "observed_at": stamp, "source": step});
             for (field, rule) in &table {
                 record[field] = if presence.bool() {
                     random_value(random, rule)
@@ -185,13 +187,9 @@ pub async fn three_sites_on_three_replicas(scene: Scene) {
     let records = (0..150).cartesian_product(0..3).map(record).collect_vec();
     let mut messages = [&records[..], &records, &records].concat();
     Rng::with_seed(4).shuffle(&mut messages);
-    let workers = [
-        scene.worker().await,
-        scene.worker().await,
-        scene.worker().await,
-    ];
-    scene.publish(messages).await;
-    scene.drain(workers).await;
+    let racers = Racers::start(&scene).await;
+    racers.publish(messages).await;
+    racers.drain().await;
 
     for (mut document, number) in scene.documents().await.into_iter().zip_eq(0..150_i32) {
         for list in ["source", "phones"] {
@@ -279,7 +277,7 @@ async fn an_export_that_is_published_again_gives_the_same_values_types_and_stamp
             json!({"name": "b", "address": "y", "observed_at": 7}),
         ])
         .await;
-    let original = scene.documents().await;
+    let original = scene.documents_with_all_stamps().await;
     for is_canonical in [false, true] {
         let export = |document: &Document| extended_json(document.into(), is_canonical).to_string();
         let copy = configured(Scene::new().await, RULES);
@@ -294,7 +292,10 @@ async fn an_export_that_is_published_again_gives_the_same_values_types_and_stamp
         );
         copy.run(&["publish", &file]).await.exits(0);
         copy.ingest([]).await;
-        assert_eq!(copy.documents().await, without_timestamps(original.clone()));
+        assert_eq!(
+            copy.documents_with_all_stamps().await,
+            without_timestamps(original.clone())
+        );
     }
 }
 

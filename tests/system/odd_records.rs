@@ -137,7 +137,8 @@ async fn a_held_record_is_given_up_when_its_message_is_gone() {
 #[tokio::test]
 async fn a_full_document_refuses_what_would_grow_it_in_a_few_tries_and_takes_the_rest() {
     let scene = Scene::new().await;
-    let full = |filler: &str| doc! {"_id": 1, "name": "full", "abbs": ["a"], "source": ["s"], "filler": filler};
+    let stamp = DateTime::from_millis(1);
+    let full = |filler: &str| doc! {"_id": 1, "name": "full", "abbs": ["a"], "abbs_observed_at": stamp, "source": ["s"], "filler": filler};
     let room = (16 << 20) - full("").to_vec().unwrap().len();
     let full = full(&"x".repeat(room - 5));
     scene.companies().insert_one(full).await.unwrap();
@@ -288,7 +289,7 @@ async fn a_refusal_does_not_apply_its_neighbours_twice() {
         .unwrap();
     let records = |n| {
         [
-            json!({"name": format!("a {n}"), "abbs": ["z"]}),
+            json!({"name": format!("a {n}"), "abbs": ["z"], "observed_at": 5}),
             json!({"name": format!("a {n}"), "abbs": ["b"], "observed_at": 5}),
             json!({"name": format!("bad {n}"), "source": ["s"]}),
         ]

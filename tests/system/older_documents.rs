@@ -43,7 +43,7 @@ fn first_release_documents() -> Vec<Document> {
 }
 
 #[tokio::test]
-async fn with_no_new_settings_documents_have_the_bytes_of_the_first_release() {
+async fn with_no_new_settings_documents_have_the_bytes_of_the_first_release_but_for_new_stamps() {
     let scene = Scene::new().await.with("worker.batch_size", "1");
     scene
         .ingest(lines(include_str!("../data/first-release-messages.jsonl")))
@@ -55,6 +55,12 @@ async fn with_no_new_settings_documents_have_the_bytes_of_the_first_release() {
         .projection(doc! {"_id": 0})
         .sort(doc! {"name": 1});
     let stored: Vec<_> = found.await.unwrap().try_collect().await.unwrap();
+    let without_new_stamps = |raw: &RawDocumentBuf| {
+        let mut document = Document::try_from(raw).unwrap();
+        scene.remove_clock_stamps(&mut document);
+        RawDocumentBuf::try_from(document).unwrap()
+    };
+    let stored = stored.iter().map(without_new_stamps).collect_vec();
     let without_kept = |document: Document| {
         let fields = document
             .into_iter()

@@ -1,22 +1,73 @@
 use mongodb::bson::doc;
-use serde_json::json;
+use serde_json::{Value, json};
 
-use crate::support::{Mongod, Scene, until};
+use crate::support::{Mongod, Process, Scene, until};
 
 const NAMES: usize = 600;
 const COPIES: usize = 12;
 
-/// Three processes of four consumers, and a writer of the classic kind, all on the same new names.
+/// Three replicas that write at the same time. Each has a queue of its own, since on one queue two
+/// of them would stand by.
+pub struct Racers<'a> {
+    scene: &'a Scene,
+    queues: [String; 3],
+    pub workers: Vec<Process>,
+}
+
+impl<'a> Racers<'a> {
+    pub async fn start(scene: &'a Scene) -> Self {
+        let queues = [0, 1, 2].map(|number| format!("{}.{number}", scene.name));
+        let workers = queues.iter().map(|queue| scene.worker_on(queue));
+        let workers = futures_util::future::join_all(workers).await;
+        Self {
+            scene,
+            queues,
+            workers,
+        }
+    }
+
+    /// Deals the messages out in turn.
+    pub async fn publish(&self, messages: impl IntoIterator<Item = Value>) {
+        let channel = self.scene.channel().await;
+        channel.confirm_select(Default::default()).await.unwrap();
+        let mut confirms = Vec::new();
+        for (message, queue) in messages.into_iter().zip(self.queues.iter().cycle()) {
+            let body = message.to_string();
+            let sent = channel.basic_publish(
+                "".into(),
+                queue.as_str().into(),
+                Default::default(),
+                body.as_bytes(),
+                Default::default(),
+            );
+            confirms.push(sent.await.unwrap());
+        }
+        for confirm in confirms {
+            assert!(confirm.await.unwrap().is_ack());
+        }
+    }
+
+    pub async fn have_taken_all(&self) {
+        for queue in &self.queues {
+            self.scene.reaches_depth(queue, 0).await;
+        }
+    }
+
+    /// Like `Scene::drain`, and expects no dead letter.
+    pub async fn drain(self) {
+        self.have_taken_all().await;
+        for (worker, queue) in self.workers.into_iter().zip(&self.queues) {
+            worker.stop().await;
+            assert_eq!(self.scene.depth(queue).await, Some(0));
+            assert_eq!(self.scene.depth(&format!("{queue}.dead")).await, Some(0));
+        }
+    }
+}
+
+/// Three replicas, and a writer of the classic kind, all on the same new names.
 pub async fn race(scene: Scene) {
-    let scene = scene
-        .with("worker.consumers", "4")
-        .with("worker.prefetch", "10");
-    let workers = [(); 3].map(|()| scene.spawn(&["run"]));
-    let workers = futures_util::future::join_all(workers.map(|worker| worker.ready())).await;
-    assert_eq!(
-        scene.run(&["status", "--json"]).await.rows()[0]["consumers"],
-        12
-    );
+    let scene = scene.with("worker.prefetch", "40");
+    let racers = Racers::start(&scene).await;
 
     let name = |number| format!("{number:04}");
     let copies = |n| (0..COPIES).map(move |copy| json!({"name": name(n), "source": [name(copy)]}));
@@ -45,14 +96,14 @@ pub async fn race(scene: Scene) {
             }
         }
     };
-    tokio::join!(scene.publish((0..NAMES).flat_map(copies)), outsider);
-    scene.reaches_depth(&scene.name, 0).await;
+    tokio::join!(racers.publish((0..NAMES).flat_map(copies)), outsider);
+    racers.have_taken_all().await;
     let mut races = 0;
-    for worker in &workers {
+    for worker in &racers.workers {
         races += worker.metric("duplicate_key_races_total").await;
     }
     assert!(races > 0, "the duplicate-key path never ran");
-    scene.drain(workers).await;
+    racers.drain().await;
 
     let documents = scene.documents().await;
     assert_eq!(documents.len(), NAMES);
@@ -63,7 +114,6 @@ pub async fn race(scene: Scene) {
         sources.sort_unstable();
         assert_eq!(sources, expected);
     }
-    assert_eq!(scene.rejects().await, []);
 }
 
 #[tokio::test]

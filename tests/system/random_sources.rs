@@ -40,12 +40,12 @@ fn random_table(random: &mut Rng, derives: bool) -> Vec<(&'static str, Value)> {
 }
 
 /// Six records for each of 70 names. Every seventh name has the same source and fields in a step,
-/// so that some share a multi-update.
+/// so that some share a multi-update. A name's times all differ, since arrival would decide a tie.
 fn random_steps(random: &mut Rng, table: &[(&str, Value)], stamped_share: f64) -> Vec<Vec<Value>> {
     let base = random.u32(..) as u64;
     let mut record = |name: u64, step: u64| {
         let mut shape = Rng::with_seed(base + step * 7 + name % 7);
-        let stamp = (shape.f64() < stamped_share).then(|| random.u32(1..4));
+        let stamp = (shape.f64() < stamped_share).then(|| random.u64(1..4) * 10 + step);
         let source = shape.choice(LISTED.iter().chain(&["unlisted"]).collect_vec());
         let mut record = json!({"name": name.to_string(), "observed_at": stamp, "source": source});
         for (field, rule) in table.iter().filter(|_| shape.bool()) {
@@ -82,10 +82,22 @@ async fn under_random_rules_the_setting_alone_changes_no_other_field() {
     for seed in 0..2 {
         let random = &mut Rng::with_seed(seed);
         let table = random_table(random, false);
-        let steps = random_steps(random, &table, 0.6);
+        let mut steps = random_steps(random, &table, 0.6);
+        // An untimed record that is news only to its source moves stamps only under the setting.
+        // So each is news to the company, but in the last step, which is to have repeats.
+        for (step, records) in steps.iter_mut().enumerate() {
+            for record in records.iter_mut().filter(|r| r["observed_at"].is_null()) {
+                match step {
+                    5 => record["observed_at"] = 20.into(),
+                    _ => record["steps"] = step.into(),
+                }
+            }
+        }
         let mut results = Vec::new();
         for sources in [&LISTED[..], &[]] {
-            let scene = with_table(&table, sources).await;
+            let scene = with_table(&table, sources)
+                .await
+                .with("record.merge.steps", "union");
             one_by_one(&scene, steps[..5].iter().map(|step| json!(step))).await;
             let reset = doc! {"$set": {"updated_at": DateTime::MIN}};
             scene.companies().update_many(doc! {}, reset).await.unwrap();

@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::dedupe::{COPY, REMOVE, REPLACE, all, backups, restore};
 use crate::merge_rules::{at, configured};
+use crate::racing::Racers;
 use crate::sources::{SETTINGS, comparable, one_by_one};
 use crate::support::{Mongod, Scene, assert_mentions};
 
@@ -302,18 +303,14 @@ pub async fn beside_three_replicas(scene: Scene) {
         (0..COMPANIES).map(move |n| said(&n.to_string(), source, time, &time.to_string()))
     };
     scene.ingest([json!(crawl(JOBS, 1000).collect_vec())]).await;
-    let workers = [
-        scene.worker().await,
-        scene.worker().await,
-        scene.worker().await,
-    ];
+    let racers = Racers::start(&scene).await;
 
     let (is_done, mut sent) = (Cell::new(false), Vec::new());
     let crawling = async {
         for time in 1.. {
             let records = crawl([REGISTRY, "manual"][time as usize % 2], time).collect_vec();
-            scene.publish(records.clone()).await;
-            scene.reaches_depth(&scene.name, 0).await;
+            racers.publish(records.clone()).await;
+            racers.have_taken_all().await;
             sent.push(json!(records));
             if is_done.get() {
                 break;
@@ -321,7 +318,7 @@ pub async fn beside_three_replicas(scene: Scene) {
         }
     };
     let retracting = async {
-        workers[0].acks(1).await;
+        racers.workers[0].acks(1).await;
         let first = scene.spawn(&["retract", JOBS, "--apply"]);
         crate::support::until("it has begun", async || !backups(&scene).await.is_empty()).await;
         first.kill().await;
@@ -332,7 +329,7 @@ pub async fn beside_three_replicas(scene: Scene) {
         is_done.set(true);
     };
     tokio::join!(crawling, retracting);
-    scene.drain(workers).await;
+    racers.drain().await;
     never.ingest(sent).await;
     assert_eq!(
         comparable(&scene, true).await,

@@ -5,6 +5,7 @@ use mongodb::bson::{DateTime, Document, doc};
 use serde_json::{Value, json};
 
 use crate::merge_rules::at;
+use crate::racing::Racers;
 use crate::support::{Scene, assert_mentions};
 
 /// Few values, so that ties, stale records and repeats are common. The last two words sort
@@ -22,12 +23,18 @@ fn random_record(random: &mut fastrand::Rng, name: usize) -> Value {
 #[tokio::test]
 async fn the_servers_update_agrees_with_the_fold_in_memory() {
     let mut random = fastrand::Rng::with_seed(2);
+    let mut untimed = 0;
     let mut record = |name| {
         let mut record = random_record(&mut random, name);
         record["city"] = [json!("$name"), json!(1), json!({"$ne": [1]})][random.usize(..3)].clone();
         record["size"] = random.u8(..2).into();
         let fields = record.as_object_mut().unwrap();
         fields.retain(|field, _| field == "name" || random.u8(..3) > 0);
+        // With nothing new, its stamps would be written only along with another record's.
+        if record["observed_at"].is_null() {
+            untimed += 1;
+            record["source"] = untimed.into();
+        }
         record
     };
     let steps: Vec<Vec<_>> = (0..6)
@@ -60,19 +67,19 @@ async fn the_servers_update_agrees_with_the_fold_in_memory() {
 #[tokio::test]
 async fn stamped_records_shuffled_and_repeated_over_three_replicas_give_the_newest() {
     let mut random = fastrand::Rng::with_seed(3);
-    let records: Vec<_> = (0..600)
-        .map(|n| random_record(&mut random, n / 6))
-        .collect();
+    // A name's times all differ, since arrival would decide a tie.
+    let record = |n: usize| {
+        let mut record = random_record(&mut random, n / 6);
+        record["observed_at"] = (n + 1).into();
+        record
+    };
+    let records: Vec<_> = (0..600).map(record).collect();
     let mut messages = [&records[..], &records, &records].concat();
     random.shuffle(&mut messages);
     let scene = Scene::new().await.with("worker.prefetch", "20");
-    let workers = [
-        scene.worker().await,
-        scene.worker().await,
-        scene.worker().await,
-    ];
-    scene.publish(messages).await;
-    scene.drain(workers).await;
+    let racers = Racers::start(&scene).await;
+    racers.publish(messages).await;
+    racers.drain().await;
 
     let list = |record: &Value, field| -> Vec<String> {
         let entries: Vec<String> =
@@ -114,7 +121,7 @@ async fn one_by_one(scene: Scene, messages: impl IntoIterator<Item = Value>) -> 
 }
 
 #[tokio::test]
-async fn only_a_stamped_value_moves_its_stamp_and_stale_records_only_fill_gaps() {
+async fn only_a_value_that_is_sent_moves_its_stamp_and_stale_records_only_fill_gaps() {
     let documents = one_by_one(
         Scene::new()
             .await
@@ -124,15 +131,18 @@ async fn only_a_stamped_value_moves_its_stamp_and_stale_records_only_fill_gaps()
             json!({"name": "a", "abbs": ["x"], "observed_at": 5, "city": "first"}),
             json!({"name": "a", "abbs": ["x"], "observed_at": 6}),
             json!({"name": "a", "observed_at": 9, "city": "newer"}),
-            json!({"name": "a", "abbs": ["unstamped"]}),
             json!({"name": "a", "abbs": ["z"], "observed_at": 5, "city": "stale", "size": 1, "source": ["s"]}),
+            json!({"name": "b", "abbs": ["x"], "observed_at": 5, "city": "first"}),
+            json!({"name": "b", "abbs": ["untimed"]}),
+            json!({"name": "b", "abbs": ["stale"], "observed_at": 6}),
         ],
     );
-    let expected = doc! {
-        "name": "a", "abbs": ["unstamped"], "source": ["s"], "abbs_observed_at": at(6),
+    let a = doc! {
+        "name": "a", "abbs": ["x"], "source": ["s"], "abbs_observed_at": at(6),
         "city": "newer", "city_observed_at": at(9), "size": 1, "size_observed_at": at(5),
     };
-    assert_eq!(documents.await, [expected]);
+    let b = doc! {"name": "b", "abbs": ["untimed"], "source": [], "city": "first", "city_observed_at": at(5)};
+    assert_eq!(documents.await, [a, b]);
 }
 
 #[tokio::test]

@@ -104,13 +104,14 @@ pub async fn guarded_scene() -> (Scene, Mongod, Rabbit) {
         .run_command(doc! {"createUser": "worker", "pwd": PASSWORD, "roles": ["merge"]})
         .await
         .unwrap();
-    let queues = format!(r"^{name}(\.dead|\.lock)?$");
+    let queues = format!(r"^{name}(\.dead)?$");
+    let with_lock = format!(r"^{name}(\.dead|\.lock)?$");
     rabbit.control(&["add_user", "worker", PASSWORD]).await;
     rabbit
         .control(&[
             "set_permissions",
             "worker",
-            &queues,
+            &with_lock,
             r"^amq\.default$",
             &queues,
         ])

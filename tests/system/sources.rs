@@ -63,7 +63,7 @@ async fn a_preferred_source_supplies_a_field_and_current_lists_what_is_listed_no
     let messages = [
         from(
             jobs.clone(),
-            json!({"industry": "IT", "phones": ["9", "2"]}),
+            json!({"industry": "IT", "phones": ["9", "2"], "tags": "t"}),
         ),
         from(registry, json!({"industry": "Freight", "phones": "1"})),
         from(jobs, json!({"industry": "IT", "phones": ["2", "1"]})),
@@ -76,10 +76,10 @@ async fn a_preferred_source_supplies_a_field_and_current_lists_what_is_listed_no
     one_by_one(&scene, messages.clone()).await;
     let expected = doc! {
         "name": "a", "abbs": [], "source": ["jobs.example", "registry.example", "news.example", "manual"],
-        "industry": "Freight", "phones": ["1", "2", "3"], "phones_observed_at": at(5),
+        "industry": "Freight", "phones": ["1", "2", "3"], "tags": ["t"],
         "city": "X", "city_observed_at": at(5),
         "by_source": {
-            "jobs_example": {"industry": "IT", "phones": ["2", "1"]},
+            "jobs_example": {"industry": "IT", "phones": ["2", "1"], "tags": ["t"]},
             "registry_example": {"industry": "Freight", "phones": ["1"]},
             "other": {"phones": ["3"], "phones_observed_at": at(5), "city": "X", "city_observed_at": at(5)},
             "manual": {},
@@ -96,7 +96,8 @@ async fn a_preferred_source_supplies_a_field_and_current_lists_what_is_listed_no
     assert!(shown.contains("Freight") && !shown.contains("by_source"));
     let why = scene.run(&["show", "a", "--why"]).await.exits(0).stdout;
     let lines = [
-        "industry  \"Freight\"  (prefers registry.example)\n  * registry.example  \"Freight\"  source last changed 2",
+        "industry  \"Freight\"  (prefers registry.example)\n  * registry.example  \"Freight\"  observed 2",
+        "[\"t\"]  source last changed 2",
         "\n    jobs.example      \"IT\"",
         "\n  * other             \"X\"  observed 1970-01-01T00:00:05Z",
     ];

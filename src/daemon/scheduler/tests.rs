@@ -12,7 +12,7 @@ use super::script::{ODD_CODE, Pattern, Script, has_source};
 use super::*;
 use crate::daemon::telemetry::Health;
 use crate::merge::tests::{after, comparable, rules};
-use crate::merge::{Reason, Record, Rule, Update};
+use crate::merge::{Arrival, Reason, Record, Rule, Update};
 
 const STUCK_AFTER: Duration = Duration::from_secs(30);
 const MOMENT: Duration = Duration::from_secs(1);
@@ -69,9 +69,14 @@ impl Rig {
     }
 
     /// With some of the fields of every rule.
-    fn random_record(&self, random: &mut Rng, source: &str) -> Record {
-        let stamp = random.bool().then(|| random.i64(0..20));
+    fn random_record(&self, random: &mut Rng, source: &str, received: i64) -> Record {
+        let stamp = random.bool().then(|| random.i64(0..20) * 3);
         let mut record = self.record(&random.u8(..5).to_string(), source, stamp);
+        record.arrival = Some(Arrival {
+            time: DateTime::from_millis(received),
+            is_by_worker: true,
+            is_shared: false,
+        });
         for (row, field) in self.rules.table.iter().enumerate().skip(2) {
             let number = random.i32(0..9);
             let value = if field.rule == Rule::Union {
@@ -139,7 +144,7 @@ async fn under_any_faults_only_bad_records_are_refused_and_each_key_keeps_its_or
             let bad = ["refused", "odd", "huge"].get(random.usize(..bad_in));
             let source = bad.map_or(format!("{}.{number}", random.u8(..)), |b| b.to_string());
             records.push((
-                rig.random_record(&mut random, &source),
+                rig.random_record(&mut random, &source, number),
                 source,
                 bad.is_some(),
             ));

@@ -8,7 +8,7 @@ use lapin::message::Delivery;
 use lapin::options::{BasicGetOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection};
-use mongodb::bson::{Document, doc};
+use mongodb::bson::{Bson, DateTime, Document, doc};
 use mongodb::{Client, Collection, Database};
 use serde_json::Value;
 use tempfile::TempDir;
@@ -22,6 +22,7 @@ pub struct Scene {
     pub name: String,
     pub database: Database,
     pub dir: TempDir,
+    began: DateTime,
     amqp_url: String,
     mongo_url: String,
     settings: BTreeMap<String, String>,
@@ -53,6 +54,7 @@ impl Scene {
                 .unwrap()
                 .database(&name),
             dir: scratch_dir(),
+            began: DateTime::now(),
             amqp_url: amqp_url.clone(),
             mongo_url: mongo_url.clone(),
             settings: BTreeMap::new(),
@@ -127,6 +129,13 @@ impl Scene {
         self.spawn(&["run"]).ready().await
     }
 
+    #[allow(dead_code, reason = "the soak does not need it")]
+    pub async fn worker_on(&self, queue: &str) -> Process {
+        let mut command = self.command(&["run"]);
+        command.env("COMPANY_WORKER__AMQP__QUEUE", queue);
+        Process::spawn(command).ready().await
+    }
+
     /// Writes a file where the binary runs.
     pub fn file(&self, name: &str, content: impl AsRef<[u8]>) -> String {
         let path = self.dir.path().join(name);
@@ -138,8 +147,33 @@ impl Scene {
         self.database.collection("companies")
     }
 
-    /// By name, and without `_id`.
+    /// Like `documents_with_all_stamps`, but without the stamps that a clock gave during the scene.
     pub async fn documents(&self) -> Vec<Document> {
+        let mut documents = self.documents_with_all_stamps().await;
+        for document in &mut documents {
+            self.remove_clock_stamps(document);
+        }
+        documents
+    }
+
+    pub fn remove_clock_stamps(&self, fields: &mut Document) {
+        for (name, mut value) in std::mem::take(fields) {
+            match &mut value {
+                Bson::DateTime(time)
+                    if name.ends_with("_observed_at")
+                        && (self.began..=DateTime::now()).contains(time) =>
+                {
+                    continue;
+                }
+                Bson::Document(inner) => self.remove_clock_stamps(inner),
+                _ => {}
+            }
+            fields.insert(name, value);
+        }
+    }
+
+    /// By name, and without `_id`.
+    pub async fn documents_with_all_stamps(&self) -> Vec<Document> {
         let found = self
             .companies()
             .find(doc! {})
