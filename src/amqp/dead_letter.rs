@@ -59,7 +59,7 @@ impl Reject {
             (DETAIL, text_value(&self.rejection.detail)),
             (TIME, text_value(&format!("{:.3}", self.time))),
             (ORIGIN, original.origin_table()),
-            time_header(original.time(self.message.received)),
+            time_header(self.message.time()),
         ];
         let trace = original.trace();
         let letter = copy(original, Queue::Dead, &headers, publisher.frame_max());
@@ -75,12 +75,7 @@ impl Message {
     /// A copy for the work queue, with no returns counted against it.
     pub async fn renewed(&self, publisher: &Publisher) -> Result<Outgoing, Error> {
         let original = self.load().await?;
-        // It goes behind the messages that came with it, and must not win a tie against them.
-        let just_before = DateTime::from_millis(self.received.timestamp_millis() - 1);
-        let headers = [
-            (ORIGIN, original.origin_table()),
-            time_header(original.time(just_before)),
-        ];
+        let headers = [(ORIGIN, original.origin_table()), time_header(self.time())];
         Ok(copy(original, Queue::Work, &headers, publisher.frame_max()))
     }
 
@@ -232,7 +227,7 @@ impl DeadLetter {
             .time
             .as_ref()
             .and_then(|time| DateTime::parse_rfc3339_str(time).ok());
-        if let Some(time) = original.sent_at().or(rejected) {
+        if let Some(time) = self.message.sent_at.or(rejected) {
             headers.push(time_header(time));
         }
         Ok(copy(original, queue, &headers, publisher.frame_max()))

@@ -25,9 +25,21 @@ impl Connection {
         let arguments = table_of("x-queue-type", text_value("classic"));
         match self.declare(Queue::Lock, options, arguments).await {
             Ok(_) => Ok(Lock::Ours),
-            Err(error) if error.is(RESOURCE_LOCKED) => Ok(Lock::Taken),
+            Err(error) if error.is(RESOURCE_LOCKED) => self.taken().await,
             Err(error) if error.is(ACCESS_REFUSED) => Ok(Lock::Forbidden),
             Err(error) => Err(error),
+        }
+    }
+
+    /// An ordinary queue of the lock's name gives the same refusal as a holder, but never goes away.
+    async fn taken(&self) -> Result<Lock, Error> {
+        match self.inspect(Queue::Lock).await {
+            Ok(Some(_)) => Err(Error::Unusable(format!(
+                "the worker needs the name {} for its lock, and another queue has it; delete or rename \
+                 that queue",
+                self.broker.lock_queue
+            ))),
+            _ => Ok(Lock::Taken),
         }
     }
 

@@ -37,6 +37,10 @@ pub struct Message {
     pub returns: i64,
     /// By the worker's clock.
     pub received: DateTime,
+    /// The time that it brings: that of the original if it is a copy, or else the broker's.
+    pub sent_at: Option<DateTime>,
+    /// Without it, `sent_at` can only be when a worker received the original.
+    pub has_brokers_time: bool,
     pub body_length: usize,
     /// The bytes that its content takes in memory.
     pub size: usize,
@@ -131,6 +135,13 @@ pub(super) fn encode(properties: &BasicProperties) -> io::Result<Vec<u8>> {
 }
 
 impl Message {
+    /// The time that its records get if they have no `observed_at`.
+    pub fn time(&self) -> DateTime {
+        self.sent_at
+            .filter(|time| !is_ahead(*time, self.received))
+            .unwrap_or(self.received)
+    }
+
     /// Stores the content in memory or on disk. If neither has room, retries for `WAIT_FOR_ROOM`,
     /// since each ack frees some. If `is_only` says that its consumer holds no other message, it
     /// stays in memory regardless, so that what other consumers hold cannot stop this one.
@@ -143,6 +154,8 @@ impl Message {
     ) -> Result<Self, Error> {
         let (body_length, size) = (content.body.len(), content.size());
         let returns = content.header("x-delivery-count").and_then(integer_of);
+        let sent_at = content.sent_at();
+        let has_brokers_time = sent_at.is_some() && content.origin(BROKER_TIME).is_some();
         let (mut content, mut give_up) = (content, None);
         let storage = loop {
             let share = spool.reserve_memory(size);
@@ -170,6 +183,8 @@ impl Message {
             redelivered,
             returns: returns.filter(|_| redelivered).unwrap_or(0),
             received,
+            sent_at,
+            has_brokers_time,
             body_length,
             size,
             storage,
@@ -256,8 +271,7 @@ impl Content {
         }
     }
 
-    /// The time that the message brings: that of the original if it is a copy, or else the broker's.
-    pub fn sent_at(&self) -> Option<DateTime> {
+    fn sent_at(&self) -> Option<DateTime> {
         self.properties.headers().as_ref()?;
         let time = self
             .header(TIME_MS)
@@ -266,13 +280,6 @@ impl Content {
         integer_of(&time?)
             .filter(|millis| *millis > 0)
             .map(DateTime::from_millis)
-    }
-
-    /// The time that its records get if they have no `observed_at`.
-    pub fn time(&self, received: DateTime) -> DateTime {
-        self.sent_at()
-            .filter(|time| !is_ahead(*time, received))
-            .unwrap_or(received)
     }
 
     /// The value of the header `ORIGIN` for this delivery's dead letter.

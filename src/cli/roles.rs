@@ -37,6 +37,10 @@ impl<'a> Roles<'a> {
             let of_queue = replica.tasks.iter().filter(|task| task.queue == queue);
             tasks.extend(of_queue.map(|task| (replica.name.as_str(), task.role)));
         }
+        // A replica that was killed is still listed for a while, after the one that has taken over.
+        let mut has_active = false;
+        tasks
+            .retain(|(_, role)| *role != Role::Active || !std::mem::replace(&mut has_active, true));
         tasks.sort_by_key(|(name, role)| (role.as_str(), *name));
         let now = Timestamp::now().as_second();
         let need_times = Peers {

@@ -103,19 +103,15 @@ impl Admission {
         while let Some((message, reply)) = received.recv().await {
             match self.decode(decoder, &message, &mut credit).await? {
                 (Err(rejection), _) => {
-                    // A body that is refused for its length is not read back from disk.
-                    if rejection.reason != Reason::TooLarge {
-                        times.note_reject(message.load().await?.time(message.received));
-                    }
+                    times.note_reject(message.time());
                     let _ = reply.send(Err(rejection));
                 }
                 (Ok(valid), _turn) => {
                     let count = valid.decoded.count;
                     let submission = Submission::new(input, count, message.redelivered, reply);
-                    let arrival = times.arrival(&message, &valid.content, &self.ahead);
-                    let give_time = |record: &mut Record| {
-                        times.give(record, arrival, message.received, &self.ahead)
-                    };
+                    let arrival = times.arrival(&message, &self.ahead);
+                    let give_time =
+                        |record: &mut Record| times.give(record, arrival, &message, &self.ahead);
                     self.submit(decoder, valid, submission, give_time, &mut credit)
                         .await?;
                 }

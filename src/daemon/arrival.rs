@@ -9,7 +9,7 @@ use mongodb::bson::DateTime;
 use prometheus::IntCounter;
 use tracing::warn;
 
-use crate::amqp::{Content, Message};
+use crate::amqp::Message;
 use crate::merge::time::is_ahead;
 use crate::merge::{Arrival, Record};
 
@@ -37,9 +37,9 @@ pub struct TimesAhead {
 }
 
 impl Times {
-    pub fn arrival(&self, message: &Message, content: &Content, ahead: &TimesAhead) -> Arrival {
-        let sent = content
-            .sent_at()
+    pub fn arrival(&self, message: &Message, ahead: &TimesAhead) -> Arrival {
+        let sent = message
+            .sent_at
             .filter(|time| ahead.believes(*time, message.received));
         let mut arrival = Arrival {
             time: sent.unwrap_or(message.received),
@@ -58,15 +58,18 @@ impl Times {
         &self,
         record: &mut Record,
         arrival: Arrival,
-        received: DateTime,
+        message: &Message,
         ahead: &TimesAhead,
     ) {
+        let received = message.received;
         record
             .observed_at
             .take_if(|time| !ahead.believes(*time, received));
         record.arrival = Some(arrival);
         self.has_records.store(true, Relaxed);
-        if record.observed_at.is_none() && arrival.is_by_worker {
+        // Copies of untimed messages have the worker's times, and only their order breaks the ties.
+        let has_brokers_time = message.has_brokers_time && !arrival.is_by_worker;
+        if record.observed_at.is_none() && !has_brokers_time {
             let step = received.timestamp_millis() / 1000 / STEP_SECONDS + 1;
             self.untimed_at.store(step * STEP_SECONDS, Relaxed);
         } else {

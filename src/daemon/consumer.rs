@@ -52,6 +52,8 @@ pub async fn run(
     let (mut backoff, mut starting) = (Backoff::new(), true);
     let mut was_lost = false;
     while let Some(outcome) = stop.run_until_cancelled(consumer.subscribe()).await {
+        // A task that has stood by has started too.
+        starting &= !subscribed.is_holding();
         match outcome {
             Ok((subscription, precautions, turn)) => {
                 let queue = intake.broker().queue_name(Queue::Work).as_str();

@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use mongodb::bson::DateTime;
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tracing::{info, warn};
@@ -26,7 +27,7 @@ pub async fn run(
     admission: mpsc::UnboundedSender<Request>,
     mut already_rejected: Option<u64>,
 ) -> anyhow::Result<()> {
-    let (input, mut publisher, mut failure) = (&intake.input().name, None, None);
+    let (input, mut publisher, mut has_failed) = (&intake.input().name, None, false);
     while let Some(first) = requests.recv().await {
         if already_rejected.is_some() && already_rejected == first.0.fingerprint().await.ok() {
             already_rejected = None;
@@ -40,15 +41,19 @@ pub async fn run(
             bytes += next.0.size;
             batch.push(next);
         }
+        // Copied or not, they fall behind the messages that came with them, and must lose a tie.
+        for (message, _) in &mut batch {
+            message.received = DateTime::from_millis(message.received.timestamp_millis() - 1);
+        }
         let mut results = Vec::new();
-        if failure.is_none() {
+        if !has_failed {
             let share = bytes.min(Budget::DEFAULT.letters) as u32;
             let published = timeout(DEADLINE, publish(intake, &mut publisher, &batch, share)).await;
             match published.unwrap_or(Err(amqp::Error::Unanswered)) {
                 Ok(confirmed) => results = confirmed,
                 Err(error) => {
                     warn!(input, %error, "cannot renew messages that are near the queue's delivery limit");
-                    failure = Some(error);
+                    has_failed = true;
                 }
             }
         }

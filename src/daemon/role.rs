@@ -15,6 +15,8 @@ use crate::amqp::{self, Connection, Lock, Queue, QueueState};
 use crate::lock::{Replica, Role, Task};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
+/// The broker logs each poll that it refuses, and without the lock nothing depends on the answer.
+const UNORDERED_POLL_INTERVAL: Duration = Duration::from_secs(5);
 /// How long the new holder of the lock waits for other consumers to go.
 const WAIT_FOR_CONSUMERS: Duration = Duration::from_secs(25);
 /// The broker frees a dead task's lock and takes its messages back in separate steps.
@@ -56,12 +58,17 @@ impl<'a> Seat<'a> {
     ) -> Result<Turn, amqp::Error> {
         let (mut vacancy, mut has_waited) = (Vacancy::default(), false);
         loop {
+            let is_able = self.intake.shared.writable.is_holding();
+            if is_able {
+                self.intake.shared.roster.until_current().await;
+            }
             let Some(queue) = connection.poll().await? else {
                 return Ok(self.without_lock());
             };
+            // Its own news first, or it would join again the sharing that it has just left.
+            self.announce(Role::Standby, false, &self.peers(&[]));
             let replicas = self.intake.shared.roster.replicas();
             let peers = self.peers(&replicas);
-            let is_able = self.intake.shared.writable.is_holding();
             if is_able && vacancy.should_try(&queue, &peers, Instant::now()) {
                 match connection.lock().await? {
                     Lock::Ours => {
@@ -135,7 +142,11 @@ impl<'a> Seat<'a> {
             Turn::Invited => Leave::Drain,
             Turn::SingleActive | Turn::Unordered => loop {
                 self.report_unlocked(turn, &poll(connection).await);
-                sleep(POLL_INTERVAL).await;
+                sleep(match turn {
+                    Turn::Unordered => UNORDERED_POLL_INTERVAL,
+                    _ => POLL_INTERVAL,
+                })
+                .await;
             },
         }
     }
@@ -168,7 +179,8 @@ impl<'a> Seat<'a> {
             self.announce(Role::Sharing, false, &self.peers(&[]));
             let replicas = self.intake.shared.roster.replicas();
             let peers = self.peers(&replicas);
-            if !peers.invite() {
+            // Without MongoDB it would not learn that the invitation is over.
+            if !peers.invite() || !self.intake.shared.writable.is_holding() {
                 return false;
             }
             if vacancy.should_try(&queue, &peers, Instant::now())

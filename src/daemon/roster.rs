@@ -13,6 +13,8 @@ use crate::lock::{BEAT_INTERVAL, Heartbeat, LAPSE, Replica, Role, Task};
 use crate::mongo;
 
 const READ_INTERVAL: Duration = Duration::from_secs(1);
+/// How old what was read may be when a task takes a turn by it.
+pub const CURRENT_FOR: Duration = Duration::from_secs(3);
 /// Tasks that change at about the same time share a beat.
 const GATHER: Duration = Duration::from_millis(50);
 
@@ -21,6 +23,8 @@ pub struct Roster {
     /// For each consumer task. `None` while it cannot take a turn.
     tasks: watch::Sender<Vec<Option<Task>>>,
     others: Mutex<(Vec<Replica>, Instant)>,
+    /// When the last read ended, whether or not it succeeded.
+    tried_at: watch::Sender<Option<Instant>>,
     /// Held during a beat, so that none overtakes another. It is `true` once the replica has left.
     has_left: tokio::sync::Mutex<bool>,
 }
@@ -31,6 +35,7 @@ impl Roster {
             heartbeat,
             tasks: watch::Sender::new(vec![None; tasks]),
             others: Mutex::new((Vec::new(), Instant::now())),
+            tried_at: watch::Sender::new(None),
             has_left: false.into(),
         }
     }
@@ -65,6 +70,12 @@ impl Roster {
         replicas
     }
 
+    /// After a start, a freeze or an outage, it does not know yet whether a queue is being shared.
+    pub async fn until_current(&self) {
+        let is_current = |at: &Option<Instant>| at.is_some_and(|at| at.elapsed() < CURRENT_FOR);
+        let _ = self.tried_at.subscribe().wait_for(is_current).await;
+    }
+
     pub async fn beat(&self) -> Result<(), mongo::Error> {
         let has_left = self.has_left.lock().await;
         self.heartbeat.beat((!*has_left).then(|| self.own())).await
@@ -75,6 +86,14 @@ impl Roster {
         let (mut changes, mut beaten_at) = (self.tasks.subscribe(), None::<Instant>);
         loop {
             writable.until_it_holds().await;
+            let asked = Instant::now();
+            match self.heartbeat.replicas().await {
+                Ok(all) => {
+                    *self.others.lock().unwrap_or_else(PoisonError::into_inner) = (all, asked)
+                }
+                Err(error) => debug!(%error, "cannot read the other replicas' heartbeats"),
+            }
+            self.tried_at.send_replace(Some(Instant::now()));
             if beaten_at.is_none_or(|at| at.elapsed() >= BEAT_INTERVAL) {
                 changes.mark_unchanged();
                 let began = Instant::now();
@@ -82,13 +101,6 @@ impl Roster {
                     Ok(()) => beaten_at = Some(began),
                     Err(error) => debug!(%error, "missed a heartbeat"),
                 }
-            }
-            let asked = Instant::now();
-            match self.heartbeat.replicas().await {
-                Ok(all) => {
-                    *self.others.lock().unwrap_or_else(PoisonError::into_inner) = (all, asked)
-                }
-                Err(error) => debug!(%error, "cannot read the other replicas' heartbeats"),
             }
             if timeout(READ_INTERVAL, changes.changed()).await.is_ok() {
                 beaten_at = None;

@@ -128,7 +128,8 @@ impl Vacancy {
             Some(vacant) if has_lighter && vacant < HEAD_START => return false,
             Some(vacant) if vacant <= TRY_FOR => Duration::ZERO,
             Some(_) => SLOW_TRY_INTERVAL,
-            None if peers.has(Role::Active) => return false,
+            // One try is always made, since the active task that is listed may have been killed.
+            None if peers.has(Role::Active) && self.last_try.is_some() => return false,
             None => TRY_INTERVAL,
         };
         let is_due = self.last_try.is_none_or(|last| now - last >= interval);
@@ -222,3 +223,6 @@ impl Active {
         (now - self.even_at >= UNEVEN_FOR).then_some(Leave::Drain)
     }
 }
+
+#[cfg(test)]
+mod model;
