@@ -34,6 +34,7 @@ mod monitoring;
 mod multi_updates;
 mod odd_records;
 mod older_documents;
+mod order;
 mod queues;
 mod rabbit_faults;
 mod racing;
