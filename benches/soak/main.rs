@@ -23,6 +23,7 @@ use clap::Parser;
 use futures_util::TryStreamExt;
 use itertools::Itertools;
 use lapin::options::BasicPublishOptions;
+use lapin::types::AMQPValue;
 use lapin::{BasicProperties, Connection};
 use mongodb::bson::{Bson, Document, doc};
 use tokio::time::{sleep, timeout};
@@ -69,7 +70,12 @@ async fn main() -> ExitCode {
         rabbit.url(),
         Scene::on(Some(rabbit.url()), Some(mongo_url)).await,
     );
-    let queues = [scene.name.clone(), format!("{}.wrapped", scene.name)];
+    let queues = plan::QUEUES.map(|suffix| format!("{}{suffix}", scene.name));
+    // As a producer declares them, with the broker's default delivery limit.
+    let quorum = [("x-queue-type", AMQPValue::LongString("quorum".into()))];
+    for queue in &queues {
+        scene.declare(queue, &quorum).await;
+    }
     scene.set_config(&plan::SETTINGS.replace("QUEUE", &scene.name));
     let link = Proxy::to(rabbit.port).await;
     scene.set("amqp.url", &format!("amqp://127.0.0.1:{}", link.port));
@@ -140,7 +146,7 @@ async fn main() -> ExitCode {
     ExitCode::from(u8::from(counts.iter().any(|(_, count)| *count > 0)))
 }
 
-async fn backlog(url: &str, queues: &[String; 2]) -> anyhow::Result<u32> {
+async fn backlog(url: &str, queues: &[String]) -> anyhow::Result<u32> {
     let connection = Connection::connect(&format!("{url}%2f"), Default::default()).await?;
     let (channel, mut total) = (connection.create_channel().await?, 0);
     for queue in queues {
@@ -154,7 +160,7 @@ async fn backlog(url: &str, queues: &[String; 2]) -> anyhow::Result<u32> {
 }
 
 /// Sends each window again until the broker has confirmed all of it.
-async fn publish(plan: &Plan, url: &str, queues: &[String; 2]) {
+async fn publish(plan: &Plan, url: &str, queues: &[String]) {
     let send = async |numbers: Range<usize>| {
         anyhow::ensure!(backlog(url, queues).await? < MAX_BACKLOG);
         let connection = Connection::connect(&format!("{url}%2f"), Default::default()).await?;
@@ -162,7 +168,7 @@ async fn publish(plan: &Plan, url: &str, queues: &[String; 2]) {
         channel.confirm_select(Default::default()).await?;
         let mut confirms = Vec::new();
         for number in numbers {
-            let queue = queues[usize::from(plan.is_wrapped(number))].as_str().into();
+            let queue = queues[plan.queue(number)].as_str().into();
             let options = BasicPublishOptions {
                 mandatory: true,
                 ..Default::default()
@@ -203,7 +209,7 @@ async fn count_stored(plan: &Plan, scene: &Scene) -> Vec<(&'static str, usize)> 
         .into_iter()
         .map(|(name, numbers)| (format!("公司 {name}"), (name, numbers)))
         .collect();
-    let (mut lost, mut duplicates, mut wrong) = (0, 0, 0);
+    let (mut lost, mut duplicates, mut wrong, mut misordered) = (0, 0, 0, 0);
     let companies = scene.companies();
     let mut documents = companies
         .find(doc! {"source": {"$type": "array"}})
@@ -224,11 +230,17 @@ async fn count_stored(plan: &Plan, scene: &Scene) -> Vec<(&'static str, usize)> 
         for (_, said) in document.get_document_mut("by_source").unwrap().iter_mut() {
             has_times &= normalize(said.as_document_mut().unwrap(), &["changed_at"]);
         }
+        let is_untimed = plan.queue(numbers[0]) == plan::UNTIMED;
+        if is_untimed {
+            has_times &= document.contains_key("abbs_observed_at");
+            plan::remove_stamps(&mut document);
+        }
         let is_right = has_times
             && sources.len() + missing == sent.len()
             && document == plan.document(name, &numbers);
         lost += missing;
-        wrong += usize::from(!is_right);
+        wrong += usize::from(!is_right && !is_untimed);
+        misordered += usize::from(!is_right && is_untimed);
     }
     lost += expected
         .values()
@@ -238,6 +250,7 @@ async fn count_stored(plan: &Plan, scene: &Scene) -> Vec<(&'static str, usize)> 
         ("lost sources", lost),
         ("duplicate documents", duplicates),
         ("documents with a wrong value", wrong),
+        ("the same, from the untimed queue", misordered),
     ]
 }
 
@@ -248,11 +261,7 @@ fn normalize(fields: &mut Document, times: &[&str]) -> bool {
     times.iter().all(|time| fields.remove(time).is_some())
 }
 
-async fn count_dead(
-    plan: &Plan,
-    scene: &Scene,
-    queues: &[String; 2],
-) -> [(&'static str, usize); 2] {
+async fn count_dead(plan: &Plan, scene: &Scene, queues: &[String]) -> [(&'static str, usize); 2] {
     let mut dead = HashSet::new();
     for queue in queues {
         for letter in scene.take(&format!("{queue}.dead")).await {

@@ -32,7 +32,14 @@ language = "newest"
 [inputs.wrapped]
 queue = "QUEUE.wrapped"
 root = "data"
+
+[inputs.untimed]
+queue = "QUEUE.untimed"
 "#;
+/// What follows the scene's name in each input's queue.
+pub const QUEUES: [&str; 3] = ["", ".wrapped", ".untimed"];
+const WRAPPED: usize = 1;
+pub const UNTIMED: usize = 2;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -71,13 +78,17 @@ impl Plan {
         number / block * 100 + number % 100
     }
 
-    /// A number that orders a name's messages, unlike the order in which they are sent.
+    /// The later of a name's messages has the higher rank, and no two have the same. With a time,
+    /// that is unlike the order in which they are sent.
     fn rank(&self, number: usize) -> i64 {
+        if self.queue(number) == UNTIMED {
+            return 100_000_000 + number as i64;
+        }
         i64::from(self.random(number).fork().u16(10_000..)) * 10_000 + (number % 10_000) as i64
     }
 
     fn site(&self, number: usize) -> &'static str {
-        SITES[(self.rank(number) / 10_000) as usize % SITES.len()]
+        SITES[usize::from(self.random(number).fork().u16(10_000..)) % SITES.len()]
     }
 
     /// The message's own source, so that its loss shows, and perhaps a listed one.
@@ -89,8 +100,13 @@ impl Plan {
             .collect()
     }
 
-    pub fn is_wrapped(&self, number: usize) -> bool {
-        (number / 100) % 2 == 1
+    /// An index into `QUEUES`. A quarter of the names have all their messages in the untimed queue.
+    pub fn queue(&self, number: usize) -> usize {
+        if self.name_of(number).is_multiple_of(4) {
+            UNTIMED
+        } else {
+            (number / 100) % 2
+        }
     }
 
     pub fn body(&self, number: usize) -> Vec<u8> {
@@ -101,6 +117,9 @@ impl Plan {
             "contact": {"email": format!("{rank}@example")}, "first_seen": rank, "staff": rank.to_string(),
             "industry": rank.to_string(), "tags": [(rank % 4).to_string()],
         });
+        if self.queue(number) == UNTIMED {
+            record.as_object_mut().unwrap().remove("observed_at");
+        }
         match self.kind(number) {
             Kind::Good => {}
             Kind::Malformed => return format!("{{broken {number}").into(),
@@ -112,7 +131,7 @@ impl Plan {
             }
             Kind::Oversized => record["padding"] = "x".repeat(4 << 20).into(),
         }
-        if self.is_wrapped(number) {
+        if self.queue(number) == WRAPPED {
             record = json!({"data": record});
         }
         record.to_string().into()
@@ -146,13 +165,28 @@ impl Plan {
         let (least, most) = (ranks().min().unwrap_or(0), ranks().max().unwrap_or(0));
         let phones = std::collections::BTreeSet::from_iter(ranks().map(|rank| (rank % 3) as i32));
         let stamp = DateTime::from_millis(most * SECOND);
-        doc! {
+        let mut fields = doc! {
             "abbs": [most.to_string()], "abbs_observed_at": stamp,
             "phones": Vec::from_iter(phones), "credit_code": name as i32,
             "contact": {"email": format!("{most}@example"), "email_observed_at": stamp},
             "first_seen": DateTime::from_millis(least * SECOND), "staff": most as i32,
             "industry": most.to_string(), "industry_observed_at": stamp,
             "tags": [(most % 4).to_string()], "tags_observed_at": stamp,
+        };
+        if self.queue(numbers[0]) == UNTIMED {
+            remove_stamps(&mut fields);
         }
+        fields
+    }
+}
+
+/// Removes the stamps at any depth, for a name whose records have only the workers' times.
+pub fn remove_stamps(fields: &mut Document) {
+    let all = std::mem::take(fields).into_iter();
+    for (name, mut value) in all.filter(|(name, _)| !name.ends_with("_observed_at")) {
+        if let Bson::Document(inner) = &mut value {
+            remove_stamps(inner);
+        }
+        fields.insert(name, value);
     }
 }

@@ -43,7 +43,8 @@ fn update(record: &Record) -> Bson {
 /// Two processes of `peer.py`, timed from when Python has started to their last ack.
 pub async fn peer(rig: &Rig, workload: &Workload) -> Result<Run> {
     rig.fill_collection(&workload.before).await?;
-    rig.fill_queue(&workload.bodies).await?;
+    rig.fill_queue(&workload.bodies, workload.has_brokers_time)
+        .await?;
     let (mut processes, mut reports) = (Vec::new(), SelectAll::new());
     for _ in 0..PEER_PROCESSES {
         let mut command = Command::new("python3");
@@ -101,7 +102,8 @@ async fn subscribe(rig: &Rig, prefetch: u16) -> Result<(Channel, Consumer)> {
 pub async fn one_by_one(rig: &Rig, workload: &Workload) -> Result<Run> {
     let workload = workload.first(ONE_BY_ONE_MESSAGES);
     rig.fill_collection(&workload.before).await?;
-    rig.fill_queue(&workload.bodies).await?;
+    rig.fill_queue(&workload.bodies, workload.has_brokers_time)
+        .await?;
     let (left, done) = (Cell::new(workload.bodies.len()), CancellationToken::new());
     let consumer = async |_| {
         let (_channel, mut deliveries) = subscribe(rig, 20).await?;
@@ -130,7 +132,8 @@ pub async fn one_by_one(rig: &Rig, workload: &Workload) -> Result<Run> {
 
 /// Consumes and acks with no database: the limit.
 pub async fn ack_only(rig: &Rig, workload: &Workload) -> Result<Run> {
-    rig.fill_queue(&workload.bodies).await?;
+    rig.fill_queue(&workload.bodies, workload.has_brokers_time)
+        .await?;
     let work = async {
         let (channel, mut deliveries) = subscribe(rig, 4000).await?;
         for left in (0..workload.bodies.len()).rev() {

@@ -104,7 +104,7 @@ async fn is_readable(rig: &Rig, record: &Record) -> Result<bool> {
 
 async fn reset(rig: &Rig) -> Result<()> {
     rig.fill_collection(&[]).await?;
-    rig.fill_queue(&[]).await
+    rig.fill_queue(&[], false).await
 }
 
 /// Times `trip` for one new company after another, with a rest between, while `more` says so.
@@ -197,7 +197,7 @@ async fn under_load(rig: &Rig, rate: f64) -> Result<Delays> {
 async fn paced(rig: &Rig, rate: f64) -> Result<Delays> {
     let bodies = Workload::all_new((rate * LOAD_SECONDS) as usize).bodies;
     rig.fill_collection(&[]).await?;
-    rig.fill_queue(&bodies).await?;
+    rig.fill_queue(&bodies, false).await?;
     let (pacer, address) = Pacer::start(rig.amqp_host.clone(), rate).await?;
     let setup = Setup {
         amqp_url: Some(rig.amqp_url.replace(&rig.amqp_host, &address)),

@@ -124,7 +124,7 @@ impl Rig {
         Ok(())
     }
 
-    pub async fn fill_queue(&self, bodies: &[Vec<u8>]) -> Result<()> {
+    pub async fn fill_queue(&self, bodies: &[Vec<u8>], has_brokers_time: bool) -> Result<()> {
         self.channel
             .queue_delete(QUEUE.into(), Default::default())
             .await?;
@@ -136,14 +136,15 @@ impl Rig {
         self.channel
             .queue_declare(QUEUE.into(), QueueDeclareOptions::durable(), quorum)
             .await?;
-        self.publish_all(bodies).await
-    }
-
-    async fn publish_all(&self, bodies: &[Vec<u8>]) -> Result<()> {
         for chunk in bodies.chunks(5000) {
             let mut confirms = Vec::new();
             for body in chunk {
-                confirms.push(publish(&self.channel, body).await?);
+                let properties = if has_brokers_time {
+                    timed_now()
+                } else {
+                    BasicProperties::default()
+                };
+                confirms.push(publish_with(&self.channel, body, properties).await?);
             }
             for confirm in confirms {
                 ensure!(confirm.await?.is_ack(), "the broker refused a message");
@@ -170,7 +171,7 @@ impl Rig {
         })
     }
 
-    /// Parallel writers may apply the records of one name in any order, which can change `abbs`.
+    /// Writers that share a queue may apply records of equal times in any order, which can change `abbs`.
     pub async fn verify_collection(&self, workload: &Workload, in_order: bool) -> Result<()> {
         let mut expected = workload.expected();
         let repeats = workload
@@ -238,8 +239,27 @@ pub async fn open_channel(url: &str) -> Result<Channel> {
         .await?)
 }
 
+/// What the shipped broker adds to a message. The benchmark's broker adds nothing, so that it can
+/// measure messages with no time too.
+fn timed_now() -> BasicProperties {
+    let (now, mut headers) = (jiff::Timestamp::now(), FieldTable::default());
+    let millis = AMQPValue::LongLongInt(now.as_millisecond());
+    headers.insert("timestamp_in_ms".into(), millis);
+    BasicProperties::default()
+        .with_headers(headers)
+        .with_timestamp(now.as_second().unsigned_abs())
+}
+
 pub async fn publish(channel: &Channel, body: &[u8]) -> Result<PublisherConfirm> {
-    let persistent = BasicProperties::default().with_delivery_mode(2);
+    publish_with(channel, body, BasicProperties::default()).await
+}
+
+async fn publish_with(
+    channel: &Channel,
+    body: &[u8],
+    properties: BasicProperties,
+) -> Result<PublisherConfirm> {
+    let persistent = properties.with_delivery_mode(2);
     Ok(channel
         .basic_publish(
             "".into(),

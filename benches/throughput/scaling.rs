@@ -46,8 +46,8 @@ async fn compare(
 
 pub async fn replicas(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
     let (usual, long) = (
-        Workload::all_new(messages),
-        Workload::all_new(10 * messages),
+        Workload::all_new(messages).with_brokers_time(),
+        Workload::all_new(10 * messages).with_brokers_time(),
     );
     let case = |replicas, image: Option<&'static str>| {
         let setup = Setup {
@@ -65,6 +65,7 @@ pub async fn replicas(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
         &[case(1, None), case(4, None), backlog],
     )
     .await?;
+    cost_of_sharing(rig, rounds, 5 * messages).await?;
     match quota::image() {
         Ok(image) => {
             let cases = [case(1, Some(image)), case(4, Some(image))];
@@ -75,6 +76,20 @@ pub async fn replicas(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
             Ok(())
         }
     }
+}
+
+/// In a shared queue an unchanged record is written too, for its stamp. The backlog must be long,
+/// since the replicas take a second or two to join.
+async fn cost_of_sharing(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
+    let recrawl = Workload::recrawl(messages).with_brokers_time();
+    let cases = [("1 replica", 1), ("4 replicas that share", 4)].map(|(name, replicas)| {
+        let setup = Setup {
+            replicas,
+            ..Setup::default()
+        };
+        (name.to_owned(), &recrawl, setup)
+    });
+    compare(rig, rounds, "a recrawl with the broker's times", &cases).await
 }
 
 pub async fn fields(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {

@@ -183,7 +183,8 @@ fn cpu(workers: &[Worker]) -> Result<f64> {
 /// slow to start, so they are timed from when all are ready, on what has not reached them by then.
 pub async fn run(rig: &Rig, workload: &Workload, setup: &Setup) -> Result<Run> {
     rig.fill_collection(&workload.before).await?;
-    rig.fill_queue(&workload.bodies).await?;
+    rig.fill_queue(&workload.bodies, workload.has_brokers_time)
+        .await?;
     let (messages, replicas) = (workload.bodies.len(), setup.replicas);
     let start = || (0..replicas).map(|_| Worker::start(rig, setup, workload.has_details()));
     let mut workers = Vec::new();

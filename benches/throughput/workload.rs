@@ -17,6 +17,8 @@ pub struct Workload {
     pub bodies: Vec<Vec<u8>>,
     /// How many documents must match each filter afterwards.
     pub counts: Vec<(Document, usize)>,
+    /// Each message has the header `timestamp_in_ms`, as on the shipped broker.
+    pub has_brokers_time: bool,
 }
 
 fn site(number: usize) -> Vec<String> {
@@ -55,7 +57,13 @@ impl Workload {
             bodies: records.iter().flat_map(serde_json::to_vec).collect(),
             records,
             counts: Vec::new(),
+            has_brokers_time: false,
         }
+    }
+
+    pub fn with_brokers_time(mut self) -> Self {
+        self.has_brokers_time = true;
+        self
     }
 
     pub fn all_new(count: usize) -> Self {
@@ -189,6 +197,7 @@ impl Workload {
                 .into(),
             before: Vec::new(),
             counts: Vec::new(),
+            has_brokers_time: false,
             records: records.collect::<Result<_, _>>()?,
             bodies: bodies.map(Vec::from).collect(),
         })
@@ -207,14 +216,20 @@ impl Workload {
     pub fn expected(&self) -> HashMap<&str, (Vec<String>, BTreeSet<String>)> {
         let mut companies = HashMap::<_, (Vec<_>, BTreeSet<_>)>::new();
         let mut stamps = HashMap::new();
-        for record in self.before.iter().chain(&self.records) {
+        let now = jiff::Timestamp::now();
+        let before = self
+            .before
+            .iter()
+            .map(|record| (record, record.observed_at));
+        let sent = (self.records.iter()).map(|record| (record, record.observed_at.or(Some(now))));
+        for (record, time) in before.chain(sent) {
             let (abbs, sources) = companies.entry(record.name.as_str()).or_default();
             sources.extend(record.source.iter().cloned());
             let stamp = stamps.entry(&record.name).or_insert(None);
             if let Some(new) = &record.abbs
-                && (record.observed_at.is_none() || (record.observed_at, new) > (*stamp, abbs))
+                && time >= *stamp
             {
-                (*abbs, *stamp) = (new.clone(), record.observed_at.or(*stamp));
+                (*abbs, *stamp) = (new.clone(), time);
             }
         }
         companies
