@@ -106,6 +106,7 @@ impl Peers<'_> {
 #[derive(Default)]
 pub struct Vacancy {
     consumers: u32,
+    had_active: bool,
     /// When the lock first seemed free.
     since: Option<Instant>,
     last_try: Option<Instant>,
@@ -113,14 +114,16 @@ pub struct Vacancy {
 
 impl Vacancy {
     pub fn should_try(&mut self, queue: &QueueState, peers: &Peers, now: Instant) -> bool {
-        if queue.consumers < self.consumers {
+        // A cluster may go on counting the consumer of a node that has died.
+        let has_active = peers.has(Role::Active);
+        if queue.consumers < self.consumers || self.had_active && !has_active {
             self.since = Some(now);
         } else if queue.consumers == 0 {
             self.since.get_or_insert(now);
         } else {
             self.since.take_if(|since| now - *since > TRY_FOR);
         }
-        self.consumers = queue.consumers;
+        (self.consumers, self.had_active) = (queue.consumers, has_active);
         let has_lighter = peers
             .least_load()
             .is_some_and(|least| least < peers.own_load());
@@ -129,7 +132,7 @@ impl Vacancy {
             Some(vacant) if vacant <= TRY_FOR => Duration::ZERO,
             Some(_) => SLOW_TRY_INTERVAL,
             // One try is always made, since the active task that is listed may have been killed.
-            None if peers.has(Role::Active) && self.last_try.is_some() => return false,
+            None if has_active && self.last_try.is_some() => return false,
             None => TRY_INTERVAL,
         };
         let is_due = self.last_try.is_none_or(|last| now - last >= interval);

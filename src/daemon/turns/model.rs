@@ -292,7 +292,8 @@ impl World {
             }
             State::Sharing if !peers.invite() || !is_writable => drain(process),
             State::Sharing => {
-                if process.vacancy.should_try(&queue, &peers, now) && self.try_lock(process) {
+                let is_due = process.vacancy.should_try(&queue, &peers, now);
+                if is_due && self.try_lock(process) {
                     process.state = State::Leading(Active::new(true, now));
                 }
             }
