@@ -3,7 +3,7 @@
 
 use lapin::options::QueueDeclareOptions;
 
-use super::error::{ACCESS_REFUSED, RESOURCE_LOCKED};
+use super::error::{ACCESS_REFUSED, PRECONDITION_FAILED, RESOURCE_LOCKED};
 use super::message::{table_of, text_value};
 use super::{Broker, Connection, Error, Queue, QueueState};
 use crate::finding::Finding;
@@ -26,7 +26,10 @@ impl Connection {
         match self.declare(Queue::Lock, options, arguments).await {
             Ok(_) => Ok(Lock::Ours),
             Err(error) if error.is(RESOURCE_LOCKED) => self.taken().await,
-            Err(error) if error.is(ACCESS_REFUSED) => Ok(Lock::Forbidden),
+            // The second is the vhost's limit on the number of queues.
+            Err(error) if error.is(ACCESS_REFUSED) || error.is(PRECONDITION_FAILED) => {
+                Ok(Lock::Forbidden)
+            }
             Err(error) => Err(error),
         }
     }
@@ -65,7 +68,7 @@ impl Broker {
                 "the user lacks configure on {lock} or on {queue}, so with several replicas an earlier \
                  message can overwrite a later one"
             ),
-            "grant it with `rabbitmqctl set_permissions`",
+            "grant it with `rabbitmqctl set_permissions`; if it is granted, raise the vhost's max-queues",
         )
     }
 
@@ -78,7 +81,7 @@ impl Broker {
         Finding::warn(
             "other consumers",
             format_args!(
-                "{} has {consumers} of another program, or of an older release, so its order is not kept",
+                "{} has {consumers} of another program, of an older release or of a node that is down, so its order may not be kept",
                 self.queue
             ),
             "stop them; `rabbitmqctl list_consumers` shows who they are",

@@ -17,8 +17,10 @@ use crate::lock::{Replica, Role, Task};
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// The broker logs each poll that it refuses, and without the lock nothing depends on the answer.
 const UNORDERED_POLL_INTERVAL: Duration = Duration::from_secs(5);
-/// How long the new holder of the lock waits for other consumers to go.
-const WAIT_FOR_CONSUMERS: Duration = Duration::from_secs(25);
+/// How long the new holder of the lock waits for other consumers to go. A quorum queue goes on
+/// counting one whose node is down, though it has taken its messages back.
+const WAIT_FOR_CONSUMERS: Duration = Duration::from_secs(5);
+const WAIT_FOR_SHARERS: Duration = Duration::from_secs(25);
 /// The broker frees a dead task's lock and takes its messages back in separate steps.
 const SETTLE: Duration = Duration::from_millis(100);
 
@@ -125,7 +127,15 @@ impl<'a> Seat<'a> {
             if consumers == 0 {
                 return Ok(());
             }
-            if began.elapsed() >= WAIT_FOR_CONSUMERS {
+            let is_shared = self
+                .peers(&self.intake.shared.roster.replicas())
+                .has(Role::Sharing);
+            let patience = if is_shared {
+                WAIT_FOR_SHARERS
+            } else {
+                WAIT_FOR_CONSUMERS
+            };
+            if began.elapsed() >= patience {
                 let (input, broker) = (&self.intake.input().name, self.intake.broker());
                 let finding = broker.other_consumers(consumers).await;
                 warn!(input, remedy = finding.remedy, "{}", finding.detail);

@@ -20,6 +20,7 @@ const TRY_INTERVAL: Duration = Duration::from_secs(25);
 const SLOW_TRY_INTERVAL: Duration = Duration::from_secs(2);
 /// The time that a replica with fewer queues gets to take a free one.
 const HEAD_START: Duration = Duration::from_millis(1200);
+const BEAT_MISSED: Duration = BEAT_INTERVAL.saturating_add(Duration::from_secs(3));
 const BACKLOG_BEGINS: Duration = Duration::from_millis(400);
 const BACKLOG_ENDS: Duration = Duration::from_secs(5);
 /// Longer than a task takes to learn that an invitation is over.
@@ -47,7 +48,13 @@ impl Peers<'_> {
         all.filter(|(_, task)| task.queue == self.queue)
     }
 
-    fn has(&self, role: Role) -> bool {
+    /// One whose replica has not missed a beat.
+    fn has_active(&self) -> bool {
+        self.tasks()
+            .any(|(replica, task)| task.role == Role::Active && replica.age < BEAT_MISSED)
+    }
+
+    pub fn has(&self, role: Role) -> bool {
         self.tasks().any(|(_, task)| task.role == role)
     }
 
@@ -73,9 +80,7 @@ impl Peers<'_> {
     fn least_load(&self) -> Option<usize> {
         let own = &self.replicas.first()?.id;
         let others = self.tasks().filter(|(replica, task)| {
-            replica.id != *own
-                && task.role != Role::Active
-                && replica.age < BEAT_INTERVAL.mul_f32(1.2)
+            replica.id != *own && task.role != Role::Active && replica.age < BEAT_MISSED
         });
         others.map(|(replica, _)| replica.load()).min()
     }
@@ -115,7 +120,7 @@ pub struct Vacancy {
 impl Vacancy {
     pub fn should_try(&mut self, queue: &QueueState, peers: &Peers, now: Instant) -> bool {
         // A cluster may go on counting the consumer of a node that has died.
-        let has_active = peers.has(Role::Active);
+        let has_active = peers.has_active();
         if queue.consumers < self.consumers || self.had_active && !has_active {
             self.since = Some(now);
         } else if queue.consumers == 0 {
