@@ -2,6 +2,7 @@
 //! connection that holds the unacked messages.
 
 use lapin::options::QueueDeclareOptions;
+use lapin::types::ShortString;
 
 use super::error::{ACCESS_REFUSED, PRECONDITION_FAILED, RESOURCE_LOCKED};
 use super::message::{table_of, text_value};
@@ -16,14 +17,23 @@ pub enum Lock {
 }
 
 impl Connection {
-    /// The broker logs an error for each try that fails.
-    pub async fn lock(&self) -> Result<Lock, Error> {
+    /// The broker logs an error for each try that fails. Each `number` after 0 is a further lock,
+    /// for when the one before is on a node that is down.
+    pub async fn lock(&self, number: u32) -> Result<Lock, Error> {
+        let suffix = if number == 0 {
+            String::new()
+        } else {
+            format!(".{number}")
+        };
+        let Ok(name) = ShortString::try_new(format!("{}{suffix}", self.broker.lock_queue)) else {
+            return Ok(Lock::Forbidden);
+        };
         let options = QueueDeclareOptions {
             exclusive: true,
             ..QueueDeclareOptions::default()
         };
         let arguments = table_of("x-queue-type", text_value("classic"));
-        match self.declare(Queue::Lock, options, arguments).await {
+        match self.declare_named(name, options, arguments).await {
             Ok(_) => Ok(Lock::Ours),
             Err(error) if error.is(RESOURCE_LOCKED) => self.taken().await,
             // The second is the vhost's limit on the number of queues.

@@ -144,7 +144,16 @@ impl Connection {
         options: QueueDeclareOptions,
         arguments: FieldTable,
     ) -> Result<QueueState, Error> {
-        let name = self.broker.queue_name(queue).clone();
+        self.declare_named(self.broker.queue_name(queue).clone(), options, arguments)
+            .await
+    }
+
+    pub(super) async fn declare_named(
+        &self,
+        name: ShortString,
+        options: QueueDeclareOptions,
+        arguments: FieldTable,
+    ) -> Result<QueueState, Error> {
         let spare = self.spare_channel.lock().await.take();
         let channel = match spare {
             Some(channel) => channel,

@@ -1,5 +1,6 @@
 //! Carries out what `turns.rs` decides for one consumer task: waits for its turn, and ends it.
 
+use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -40,6 +41,8 @@ pub struct Seat<'a> {
     /// Its index among the input's tasks.
     task: usize,
     pub times: Times,
+    /// Which of the queue's locks it tries or holds.
+    lock: AtomicU32,
 }
 
 impl<'a> Seat<'a> {
@@ -49,6 +52,7 @@ impl<'a> Seat<'a> {
             intake,
             task,
             times,
+            lock: AtomicU32::new(0),
         }
     }
 
@@ -71,8 +75,14 @@ impl<'a> Seat<'a> {
             self.announce(Role::Standby, false, &self.peers(&[]));
             let replicas = self.intake.shared.roster.replicas();
             let peers = self.peers(&replicas);
-            if is_able && vacancy.should_try(&queue, &peers, Instant::now()) {
-                match connection.lock().await? {
+            let is_listed = is_able && self.intake.shared.roster.is_listed();
+            let is_orphaned = vacancy.is_orphaned(is_listed, &peers, Instant::now());
+            if is_orphaned || is_able && vacancy.should_try(&queue, &peers, Instant::now()) {
+                let mut lock = self.try_lock(connection, peers.lock()).await?;
+                if is_orphaned && matches!(lock, Lock::Taken) {
+                    lock = self.try_lock(connection, peers.lock() + 1).await?;
+                }
+                match lock {
                     Lock::Ours => {
                         let is_shared = Active::new(false, Instant::now()).is_shared(
                             false,
@@ -107,6 +117,11 @@ impl<'a> Seat<'a> {
             subscribed.holds();
             sleep(POLL_INTERVAL).await;
         }
+    }
+
+    async fn try_lock(&self, connection: &Connection, number: u32) -> Result<Lock, amqp::Error> {
+        self.lock.store(number, Relaxed);
+        connection.lock(number).await
     }
 
     fn without_lock(&self) -> Turn {
@@ -167,6 +182,9 @@ impl<'a> Seat<'a> {
             let queue = poll(connection).await;
             let (replicas, now) = (self.intake.shared.roster.replicas(), Instant::now());
             let peers = self.peers(&replicas);
+            if peers.lock() > self.lock.load(Relaxed) {
+                return Leave::Drain;
+            }
             let invites = active.invites(&queue, self.times.has_times.load(Relaxed), &peers, now);
             self.times
                 .is_shared
@@ -194,7 +212,10 @@ impl<'a> Seat<'a> {
                 return false;
             }
             if vacancy.should_try(&queue, &peers, Instant::now())
-                && matches!(connection.lock().await, Ok(Lock::Ours))
+                && matches!(
+                    self.try_lock(connection, peers.lock()).await,
+                    Ok(Lock::Ours)
+                )
             {
                 return true;
             }
@@ -223,12 +244,16 @@ impl<'a> Seat<'a> {
 
     /// It passes on what the others know of records with no time, so that this outlives them.
     fn announce(&self, role: Role, invites: bool, peers: &Peers) {
+        if role == Role::Standby {
+            self.lock.fetch_max(peers.lock(), Relaxed);
+        }
         let known = peers.untimed_at().unwrap_or(0);
         let untimed_at = self.times.untimed_at.fetch_max(known, Relaxed).max(known);
         self.set(Some(Task {
             queue: peers.queue.into(),
             role,
             invites,
+            lock: self.lock.load(Relaxed),
             has_times: self.times.has_times.load(Relaxed),
             untimed_at: Some(untimed_at).filter(|time| *time > 0),
         }));

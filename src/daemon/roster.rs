@@ -70,6 +70,13 @@ impl Roster {
         replicas
     }
 
+    /// Whether the last read is recent, and has shown this replica.
+    pub fn is_listed(&self) -> bool {
+        let id = self.own().id;
+        let (all, read_at) = &*self.others.lock().unwrap_or_else(PoisonError::into_inner);
+        read_at.elapsed() < CURRENT_FOR && all.iter().any(|replica| replica.id == id)
+    }
+
     /// After a start, a freeze or an outage, it does not know yet whether a queue is being shared.
     pub async fn until_current(&self) {
         let is_current = |at: &Option<Instant>| at.is_some_and(|at| at.elapsed() < CURRENT_FOR);

@@ -21,6 +21,8 @@ const SLOW_TRY_INTERVAL: Duration = Duration::from_secs(2);
 /// The time that a replica with fewer queues gets to take a free one.
 const HEAD_START: Duration = Duration::from_millis(1200);
 const BEAT_MISSED: Duration = BEAT_INTERVAL.saturating_add(Duration::from_secs(3));
+/// By then, and the wait for its consumer, the broker has dropped a holder whose link was cut.
+const ORPHANED_AFTER: Duration = Duration::from_secs(11);
 const BACKLOG_BEGINS: Duration = Duration::from_millis(400);
 const BACKLOG_ENDS: Duration = Duration::from_secs(5);
 /// Longer than a task takes to learn that an invitation is over.
@@ -46,6 +48,11 @@ impl Peers<'_> {
             .iter()
             .flat_map(|replica| replica.tasks.iter().map(move |task| (replica, task)));
         all.filter(|(_, task)| task.queue == self.queue)
+    }
+
+    /// The latest of the queue's locks that any task has gone on to.
+    pub fn lock(&self) -> u32 {
+        self.tasks().map(|(_, task)| task.lock).max().unwrap_or(0)
     }
 
     /// One whose replica has not missed a beat.
@@ -115,9 +122,23 @@ pub struct Vacancy {
     /// When the lock first seemed free.
     since: Option<Instant>,
     last_try: Option<Instant>,
+    /// Since when no task has been listed as active.
+    inactive_since: Option<Instant>,
 }
 
 impl Vacancy {
+    /// Whether a lock that is still taken belongs to no one. A cluster keeps the exclusive queues of
+    /// a node that is down. `is_listed` says that the list of replicas works, as it shows this one.
+    pub fn is_orphaned(&mut self, is_listed: bool, peers: &Peers, now: Instant) -> bool {
+        if !is_listed || peers.has_active() {
+            self.inactive_since = None;
+        }
+        let since = *self.inactive_since.get_or_insert(now);
+        self.inactive_since
+            .take_if(|_| now - since >= ORPHANED_AFTER)
+            .is_some()
+    }
+
     pub fn should_try(&mut self, queue: &QueueState, peers: &Peers, now: Instant) -> bool {
         // A cluster may go on counting the consumer of a node that has died.
         let has_active = peers.has_active();

@@ -46,6 +46,8 @@ pub struct Task {
     pub has_times: bool,
     /// The Unix time of the last record that brought none.
     pub untimed_at: Option<i64>,
+    /// Which of the queue's locks is in use.
+    pub lock: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

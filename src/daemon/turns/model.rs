@@ -246,6 +246,7 @@ impl World {
         let untimed_at = Some(process.times.untimed_at.load(Relaxed)).filter(|time| *time > 0);
         let task = process.task.get_or_insert(Task {
             queue: "queue".into(),
+            lock: 0,
             role: Role::Standby,
             invites: false,
             has_times: false,
@@ -309,6 +310,7 @@ impl World {
         (process.times.untimed_at).store(untimed_at.unwrap_or(0), Relaxed);
         process.task = Some(Task {
             queue: "queue".into(),
+            lock: 0,
             role,
             invites,
             has_times,
