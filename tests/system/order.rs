@@ -277,8 +277,8 @@ async fn a_crash_loop_while_writes_hang_loses_nothing_to_the_default_delivery_li
     let mut scene = with_queue("quorum").await;
     // Of one name, so that all wait behind the write that hangs.
     let message = |number: usize| {
-        let value = if number == 99 { "new" } else { "held back" };
-        json!({"name": "a", "abbs": [value], "source": number.to_string()})
+        let value = if number == 99 { "new" } else { "old" };
+        json!({"name": "a", "abbs": [value], "source": format!("held back {number}")})
     };
     scene.publish((0..100).map(message)).await;
     for _ in 0..24 {
