@@ -92,6 +92,10 @@ fn describe(report: &Summary) -> String {
             "with a value to convert to its rule's type",
         ),
         (&report.unconvertible, UNCONVERTIBLE),
+        (
+            &report.in_extra,
+            "with a field under extra that now has a rule",
+        ),
         (&report.renamed, "that the corrections rename"),
         (&report.blocked, "that the corrections block"),
         (

@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 
 use super::output::{self, Format};
 use crate::merge::Rules;
+use crate::merge::extra::EXTRA;
 use crate::text::counted;
-use crate::tools::publish::{Cases, Changes};
+use crate::tools::publish::{Cases, Changes, FieldChanges};
 
 pub fn report(changes: &Changes, rules: &Rules, format: Format) -> anyhow::Result<()> {
     if changes.refused.count > 0 {
@@ -16,10 +17,9 @@ pub fn report(changes: &Changes, rules: &Rules, format: Format) -> anyhow::Resul
             "{records} would be refused, such as {samples}"
         ));
     }
-    let fields = rules.table.iter().zip(&changes.fields);
-    let fields = fields.map(|(field, changes)| {
+    let fields = fields(changes, rules).map(|(name, changes)| {
         let counts = json!({"filled": changes.filled.count, "changed": changes.changed.count});
-        (field.path.as_str(), counts)
+        (name, counts)
     });
     let (records, new) = (changes.records, changes.new.count);
     format.report(
@@ -28,23 +28,34 @@ pub fn report(changes: &Changes, rules: &Rules, format: Format) -> anyhow::Resul
     )
 }
 
+/// The table's fields, and `extra` if anything would happen to it.
+fn fields<'a>(
+    changes: &'a Changes,
+    rules: &'a Rules,
+) -> impl Iterator<Item = (&'a str, &'a FieldChanges)> {
+    let has_extra = changes
+        .fields
+        .last()
+        .is_some_and(|extra| extra.filled.count + extra.changed.count > 0);
+    let names = rules.table.iter().map(|field| field.path.as_str());
+    names
+        .chain(has_extra.then_some(EXTRA.as_str()))
+        .zip(&changes.fields)
+}
+
 fn describe(changes: &Changes, rules: &Rules) -> String {
     let samples = |cases: &Cases, label: &str| {
         let line = |sample: &String| format!("\n  {label:<7} {}", output::printable(sample));
         cases.samples.iter().map(line).join("")
     };
-    let mut fields = rules
-        .table
-        .iter()
-        .zip(&changes.fields)
-        .map(|(field, changes)| {
-            let (filled, changed) = (&changes.filled, &changes.changed);
-            let samples = samples(filled, "filled") + &samples(changed, "changed");
-            format!(
-                "{}: {} filled, {} changed{samples}",
-                field.path, filled.count, changed.count
-            )
-        });
+    let mut fields = fields(changes, rules).map(|(name, changes)| {
+        let (filled, changed) = (&changes.filled, &changes.changed);
+        let samples = samples(filled, "filled") + &samples(changed, "changed");
+        format!(
+            "{name}: {} filled, {} changed{samples}",
+            filled.count, changed.count
+        )
+    });
     format!(
         "{}, of which {} for companies that are not stored{}\n{}",
         counted(changes.records, "record"),

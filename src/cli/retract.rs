@@ -8,6 +8,7 @@ use serde_json::json;
 use super::Usage;
 use super::output::{Format, printable_lines};
 use super::rewriting;
+use crate::merge::extra::EXTRA;
 use crate::merge::sources::OTHER;
 use crate::merge::{Retraction, Rules, ValueType};
 use crate::settings::Settings;
@@ -85,17 +86,21 @@ fn retraction<'a>(args: &Args, rules: &'a Rules) -> anyhow::Result<Retraction<'a
         let known = sources.iter().map(|source| &source.name).join(", ");
         format!("the source must be one of {known}, not {:?}", args.source)
     })?;
-    let remembered = || (rules.table.iter().enumerate()).filter(|(_, f)| f.is_remembered());
-    let known = || remembered().map(|(_, field)| &field.path).join(", ");
-    let row = |name: &String| {
-        let found = remembered().find(|(_, field)| field.path.as_str() == name);
-        (found.map(|(row, _)| row))
-            .with_context(|| format!("--field must be one of {}, not {name:?}", known()))
-    };
+    let remembered = rules.table.iter().filter(|field| field.is_remembered());
+    let mut known = remembered.map(|field| field.path.as_str()).collect_vec();
+    known.extend(rules.extra.as_ref().map(|_| EXTRA.as_str()));
+    for name in &args.fields {
+        let is_extra = rules.extra.is_some() && name.starts_with(&format!("{EXTRA}."));
+        ensure!(
+            is_extra || known.contains(&name.as_str()),
+            "--field must be one of {}, not {name:?}",
+            known.join(", ")
+        );
+    }
     ensure!(
         source.name != OTHER || !args.fields.is_empty(),
         "`other` holds all that was stored before record.sources, so it needs --field, with one of {}",
-        known()
+        known.join(", ")
     );
     ensure!(
         args.name.is_empty() || args.name.len() == rules.key.len(),
@@ -110,7 +115,7 @@ fn retraction<'a>(args: &Args, rules: &'a Rules) -> anyhow::Result<Retraction<'a
     Ok(Retraction {
         rules,
         source,
-        rows: args.fields.iter().map(row).try_collect()?,
+        fields: args.fields.clone(),
         since: since.and_then(|time| time.as_datetime()),
     })
 }

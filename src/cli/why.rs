@@ -67,7 +67,11 @@ impl Why {
             });
         }
         let mut fields = IndexMap::new();
-        for field in rules.table.iter().filter(|field| field.is_remembered()) {
+        let extra = rules.extra_fields_in(&[&view]);
+        for field in rules
+            .fields_with(&extra)
+            .filter(|field| field.is_remembered())
+        {
             let explained = explain(&view, field, &subdocuments);
             if !explained.value.is_null() || !explained.sources.is_empty() {
                 fields.insert(field.path.to_string(), explained);

@@ -92,7 +92,7 @@ impl DroppedFields {
             seen.insert(field.into());
             info!(
                 field,
-                "dropping a field; give it a rule in record.merge to store it"
+                "dropping a field that `extra` is off for or has no room for; give it a rule in record.merge to store it"
             );
         }
     }

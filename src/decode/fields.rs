@@ -8,7 +8,7 @@ use super::json::{HALF_SURROGATE, HUGE_INTEGER};
 use super::mapping::{Mapping, Paths};
 use super::tally::{Presence, Tally};
 use super::value::{FieldReader, is_absent, wrong_type};
-use super::{Json, time};
+use super::{Json, extra, time};
 use crate::merge::Reason::{Invalid, TooLarge};
 use crate::merge::sources::SourceSet;
 use crate::merge::{Key, MAX_KEY_BYTES, NAME, Record, Rejection, Rules, Update, ValueType};
@@ -48,9 +48,14 @@ impl<'a> RecordReader<'a> {
         }
     }
 
-    /// `None` for a record whose name the corrections block.
-    pub fn read(&mut self, object: &Json) -> Result<Option<Record>, Rejection> {
-        let read = self.record(object);
+    /// `None` for a record whose name the corrections block. `on_drop` gets the name of each field
+    /// that is not kept.
+    pub fn read(
+        &mut self,
+        object: &Json,
+        on_drop: &mut dyn FnMut(&str),
+    ) -> Result<Option<Record>, Rejection> {
+        let read = self.record(object, on_drop);
         // Nothing of a rejected message is stored, so only the field at fault is counted.
         if read.is_err() {
             self.tally = Tally::new(self.mapping);
@@ -61,7 +66,11 @@ impl<'a> RecordReader<'a> {
         read
     }
 
-    fn record(&mut self, object: &Json) -> Result<Option<Record>, Rejection> {
+    fn record(
+        &mut self,
+        object: &Json,
+        on_drop: &mut dyn FnMut(&str),
+    ) -> Result<Option<Record>, Rejection> {
         let (rules, mapping) = (self.rules, self.mapping);
         if !matches!(object, Json::Object(_)) {
             return Err(wrong_type("a record", "a JSON object", object));
@@ -74,12 +83,14 @@ impl<'a> RecordReader<'a> {
             observed_at: self.observed_at(object)?,
             arrival: None,
             updates: Vec::with_capacity(2),
+            extra: Vec::new(),
             sources: SourceSet::default(),
         };
         for row in 0..rules.table.len() {
             let update = self.update(object, row)?;
             record.updates.extend(update);
         }
+        record.extra = extra::collect(object, rules, mapping, on_drop);
         record.add_sources(&mapping.sources);
         record.find_sources(rules);
         self.tally.records += 1;

@@ -1,11 +1,14 @@
 //! Where in a message, or in a row of a file, the records and their fields are.
 
+use std::collections::HashMap;
+
 use anyhow::{bail, ensure};
 use itertools::Itertools;
 use mongodb::bson::RawBsonRef;
 use serde_json::{Map, Value, json};
 
-use crate::merge::{OBSERVED_AT, Record, Rules, time};
+use crate::merge::sources::BY_SOURCE;
+use crate::merge::{CREATED_AT, ID, OBSERVED_AT, Record, Rules, UPDATED_AT, time};
 use crate::setting_types::FieldPaths;
 
 /// The paths of one field. The first that is present wins.
@@ -22,6 +25,19 @@ pub struct Mapping {
     /// In the order of `Rules::table`.
     pub table: Vec<Paths>,
     pub observed_at: Paths,
+    /// What the paths make of each name and dotted path that they touch.
+    reach: HashMap<String, Reach>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Reach {
+    /// No path reads it.
+    None,
+    Whole,
+    /// Some paths lead into it.
+    Inside,
+    /// The worker writes a field of this name itself.
+    Own,
 }
 
 /// How `Mapping::to_json` writes a date.
@@ -35,13 +51,38 @@ pub enum Dates {
 impl Mapping {
     /// Each field is found under its own name.
     pub fn identity(rules: &Rules) -> Self {
-        Self {
+        let mapping = Self {
+            reach: HashMap::new(),
             root: None,
             sources: Vec::new(),
             key: rules.key.iter().map(|name| vec![name.clone()]).collect(),
             table: (rules.table.iter().map(|f| vec![f.path.to_string()])).collect(),
             observed_at: vec![OBSERVED_AT.into()],
+        };
+        mapping.with_reach(rules)
+    }
+
+    fn with_reach(mut self, rules: &Rules) -> Self {
+        let mut reach = HashMap::new();
+        let stamps = rules.table.iter().filter_map(|field| field.stamp.as_ref());
+        let mut own = vec![ID.as_str(), BY_SOURCE.as_str()];
+        own.extend(stamps.map(|path| path.as_str()));
+        if rules.timestamps {
+            own.extend([CREATED_AT.as_str(), UPDATED_AT.as_str()]);
         }
+        for name in own {
+            reach.insert(name.into(), Reach::Own);
+        }
+        for path in self.all().flatten() {
+            // All that a `*` goes through counts as read.
+            let read = path.split(".*").next().unwrap_or(path);
+            for (end, _) in read.match_indices('.') {
+                reach.entry(read[..end].into()).or_insert(Reach::Inside);
+            }
+            reach.insert(read.into(), Reach::Whole);
+        }
+        self.reach = reach;
+        self
     }
 
     /// Overrides the paths of `fields`. `setting` names their source in errors.
@@ -79,7 +120,7 @@ impl Mapping {
         if let Some(twice) = exclusive.duplicates().next() {
             bail!("{setting}: the path {:?} is used twice", twice[0]);
         }
-        Ok(self)
+        Ok(self.with_reach(rules))
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Paths> {
@@ -89,11 +130,12 @@ impl Mapping {
             .chain([&self.observed_at])
     }
 
-    /// Whether a field of a record, or something inside it, is read.
-    pub fn uses(&self, name: &str) -> bool {
-        let paths = self.all().flatten();
-        let mut rests = paths.filter_map(|path| path.strip_prefix(name).or(path.strip_prefix('*')));
-        rests.any(|rest| rest.is_empty() || rest.starts_with('.'))
+    pub fn reach(&self, path: &str) -> Reach {
+        let known = self
+            .reach
+            .get(path)
+            .or_else(|| self.reach.get("*").map(|_| &Reach::Whole));
+        known.copied().unwrap_or(Reach::None)
     }
 
     /// Whether each field only goes by another name, so that `to_json` and reading undo each other.
@@ -118,16 +160,28 @@ impl Mapping {
             .observed_at
             .map(|time| (&self.observed_at, time.into()));
         for (paths, value) in key.chain(updates).chain(time) {
-            let place = paths[0].split('.').fold(&mut message, |parent, name| {
-                if !parent.is_object() {
-                    *parent = Map::new().into();
-                }
-                &mut parent[name]
-            });
-            *place = plain_json(value, dates);
+            put(&mut message, &paths[0], plain_json(value, dates));
+        }
+        for update in &record.extra {
+            put(
+                &mut message,
+                update.field.path.as_str(),
+                plain_json(update.value.as_raw_bson_ref(), dates),
+            );
         }
         message
     }
+}
+
+fn put(message: &mut Value, path: &str, value: Value) {
+    let mut slot = message;
+    for name in path.split('.') {
+        if !slot.is_object() {
+            *slot = Map::new().into();
+        }
+        slot = &mut slot[name];
+    }
+    *slot = value;
 }
 
 /// A value as a producer would send it.

@@ -1,6 +1,7 @@
 //! Turns message bodies into records.
 
 mod body;
+mod extra;
 pub mod fields;
 pub mod json;
 mod mapping;
@@ -167,7 +168,7 @@ impl Decoder {
             .skip(start);
         objects.filter_map(move |(index, object)| {
             reader
-                .read(object)
+                .read(object, &mut |_| {})
                 .map_err(|why| why.at_index(index))
                 .transpose()
         })
@@ -196,7 +197,10 @@ fn records(
     let (objects, is_one) = fields::objects(body, mapping.root.as_deref())?;
     let (mut decoded, mut weight) = (Decoded::default(), 0);
     for (index, object) in objects.enumerate() {
-        let record = reader.read(object);
+        let record = reader.read(object, &mut |name| {
+            decoded.dropped_fields += 1;
+            on_drop(name);
+        });
         let record = record.map_err(|why| if is_one { why } else { why.at_index(index) })?;
         decoded.count += usize::from(record.is_some());
         match record {
@@ -206,10 +210,6 @@ fn records(
                 decoded.records.push(record);
             }
             None => decoded.blocked += 1,
-        }
-        for name in object.names().filter(|name| !mapping.uses(name)) {
-            decoded.dropped_fields += 1;
-            on_drop(name);
         }
     }
     Ok(decoded)

@@ -17,7 +17,7 @@ use crate::text;
 
 const MAX_LIST_ENTRIES: usize = 10_000;
 /// MongoDB fails a whole command that nests too deeply, so such a value must not reach it.
-const MAX_DEPTH: usize = 32;
+pub const MAX_DEPTH: usize = 32;
 const PHP_ADVICE: &str = "must be a list, not an object with numbered keys; in PHP, pass it \
     through array_values before json_encode";
 const TOO_LONG: &str = "holds an integer that does not fit 64 bits; send it as text";
@@ -254,7 +254,7 @@ fn whole(text: &str) -> Cow<'_, str> {
     }
 }
 
-fn clean(text: &str) -> Cow<'_, str> {
+pub fn clean(text: &str) -> Cow<'_, str> {
     match whole(text) {
         Cow::Borrowed(text) => text::clean(text),
         Cow::Owned(text) => text::clean(&text).into_owned().into(),

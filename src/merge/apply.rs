@@ -1,15 +1,22 @@
 //! The merge: what the records of one key do to its document.
 
 use mongodb::bson::oid::ObjectId;
-use mongodb::bson::{DateTime, RawArrayBuf, RawBsonRef, RawDocumentBuf};
+use mongodb::bson::{DateTime, RawArrayBuf, RawBsonRef};
 
-use super::document::{NOTHING, Value, View, entries};
+use super::document::{NOTHING, Value, View, entries, size};
+use super::extra::{EXTRA, Usage};
 use super::rule::distinct;
 use super::sources::{BY_SOURCE, CHANGED_AT, OTHER, Source};
 use super::{
     CREATED_AT, Conflict, Edit, Edits, Field, ID, Record, Rule, Rules, SourceValue, Stamped,
     UPDATED_AT, derive, resolve,
 };
+
+pub struct Merged<'a> {
+    pub edits: Edits<'a>,
+    /// The fields for which `extra` has no room.
+    pub left_out: Vec<&'a Field>,
+}
 
 /// Applies the records in turn to a stored company. The result guards whatever it was computed
 /// from, so it is right for any later state of the document that passes those guards.
@@ -18,16 +25,16 @@ pub fn merge<'a>(
     records: &[&'a Record],
     rules: &'a Rules,
     now: DateTime,
-) -> Result<Edits<'a>, Conflict> {
+) -> Result<Merged<'a>, Conflict> {
     Merge::new(company, Edits::default(), rules, now).run(records)
 }
 
-/// The document of a company that is not stored yet.
-pub fn new_document(
-    records: &[&Record],
-    rules: &Rules,
+/// For a company that is not stored yet. Applied to `NOTHING`, the edits give its document.
+pub fn new_document<'a>(
+    records: &[&'a Record],
+    rules: &'a Rules,
     now: DateTime,
-) -> Result<RawDocumentBuf, Conflict> {
+) -> Result<Merged<'a>, Conflict> {
     let mut edits = Edits::default();
     edits.put(ID, Edit::Set(Value::owned(ObjectId::new())));
     let key = records.iter().take(1).flat_map(|record| record.key.iter());
@@ -37,8 +44,7 @@ pub fn new_document(
     for field in &rules.table[..=Rules::SOURCE_ROW] {
         edits.put_at(&field.path.names, Edit::Set(Value::empty_list()));
     }
-    let edits = Merge::new(&NOTHING, edits, rules, now).run(records)?;
-    Ok(edits.apply(&NOTHING))
+    Merge::new(&NOTHING, edits, rules, now).run(records)
 }
 
 /// The subdocument of `other` with which a company starts that was stored without
@@ -52,7 +58,25 @@ pub fn adopted<'a>(company: &View<'a>, rules: &'a Rules, now: DateTime) -> Edits
             }
         }
     }
+    if let Some(extra) = company.object(EXTRA).filter(|_| rules.extra.is_some()) {
+        copy.put(EXTRA, Edit::Inside(copy_of(extra)));
+    }
     copy.put(CHANGED_AT, Edit::Overwrite(Value::owned(now)));
+    copy
+}
+
+/// Field by field, so that later edits can replace single ones.
+fn copy_of<'a>(object: &View<'a>) -> Edits<'a> {
+    let mut copy = Edits::default();
+    for (name, value) in object.fields() {
+        match object
+            .object(name)
+            .filter(|inner| inner.fields().next().is_some())
+        {
+            Some(inner) => copy.put(name, Edit::Inside(copy_of(inner))),
+            None => copy.put(name, Edit::Set(Value::Borrowed(value))),
+        }
+    }
     copy
 }
 
@@ -72,12 +96,13 @@ struct Target<'v, 'a> {
     edits: Edits<'a>,
     /// A value changes, and not only a stamp.
     has_new_value: bool,
+    extra: Option<Usage>,
 }
 
 /// One record's value for one field.
 struct Sent<'a> {
     record: &'a Record,
-    row: usize,
+    field: &'a Field,
     value: RawBsonRef<'a>,
 }
 
@@ -92,28 +117,77 @@ impl<'v, 'a> Merge<'v, 'a> {
         }
     }
 
-    fn run(mut self, records: &[&'a Record]) -> Result<Edits<'a>, Conflict> {
+    fn run(mut self, records: &[&'a Record]) -> Result<Merged<'a>, Conflict> {
         self.open_subdocuments(records)?;
         let mut sent = Vec::new();
         for &record in records {
-            for update in &record.updates {
-                let (row, value) = (update.row, update.value.as_raw_bson_ref());
-                sent.push(Sent { record, row, value });
+            for (field, value) in record.values(self.rules) {
+                sent.push(Sent {
+                    record,
+                    field,
+                    value,
+                });
             }
         }
         // Field by field, so that a long list is scanned once for all the records.
-        sent.sort_by_key(|sent| sent.row);
-        for sent in sent.chunk_by(|a, b| a.row == b.row) {
-            self.merge_field(&self.rules.table[sent[0].row], sent)?;
+        if records.len() > 1 {
+            sent.sort_by_key(|sent| (sent.field.row, sent.field.path.as_str()));
+        }
+        let mut left_out = Vec::new();
+        for sent in sent.chunk_by(|a, b| a.field.path.as_str() == b.field.path.as_str()) {
+            let field = sent[0].field;
+            if field.row < self.rules.table.len() || self.make_room(field, sent) {
+                self.merge_field(field, sent)?;
+            } else {
+                left_out.push(field);
+            }
         }
         let mut targets = self.subdocuments.iter().map(|(_, target)| target);
         let has_news = self.has_news
             || self.company.has_new_value
             || targets.any(|target| target.has_new_value);
-        if !has_news && !records.iter().any(|record| record.needs_its_stamps()) {
-            return Ok(Edits::default());
+        let is_needed = has_news || records.iter().any(|record| record.needs_its_stamps());
+        let edits = if is_needed {
+            self.finish()
+        } else {
+            Edits::default()
+        };
+        Ok(Merged { edits, left_out })
+    }
+
+    /// Whether `extra` can take the field, in the company and in the subdocuments that it is for.
+    fn make_room(&mut self, field: &Field, sent: &[Sent]) -> bool {
+        let Some(largest) = sent
+            .iter()
+            .map(|sent| sent.value)
+            .max_by_key(|value| size(*value))
+        else {
+            return true;
+        };
+        let is_sent = |source| sent.iter().any(|sent| sent.record.sources.contains(source));
+        let subdocuments = self
+            .subdocuments
+            .iter_mut()
+            .filter(|(source, _)| is_sent(source));
+        let mut claims = Vec::new();
+        for target in subdocuments
+            .map(|(_, target)| target)
+            .chain([&mut self.company])
+        {
+            let usage = *target.extra.get_or_insert_with(|| Usage::of(target.stored));
+            let stored = field.path.get(target.stored);
+            match stored
+                .ok()
+                .and_then(|stored| usage.with(field, stored, largest))
+            {
+                Some(usage) => claims.push((target, usage)),
+                None => return false,
+            }
         }
-        Ok(self.finish())
+        for (target, usage) in claims {
+            target.extra = Some(usage);
+        }
+        true
     }
 
     fn open_subdocuments(&mut self, records: &[&Record]) -> Result<(), Conflict> {
@@ -250,6 +324,7 @@ impl<'v, 'a> Target<'v, 'a> {
             stored,
             edits,
             has_new_value: false,
+            extra: None,
         }
     }
 

@@ -4,6 +4,7 @@ use mongodb::bson::raw::CStr;
 use mongodb::bson::spec::ElementType;
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument};
 
+use super::extra::EXTRA;
 use super::sources::BY_SOURCE;
 
 /// A document's fields by name. A raw document is searched from its start for each, which for all of
@@ -45,6 +46,12 @@ impl<'a> View<'a> {
         for element in raw.iter_elements().flatten() {
             let name = element.key().as_str();
             let entry = match element.value() {
+                // It is small, and its parents depend on the inputs' paths.
+                Ok(RawBsonRef::Document(object))
+                    if name == EXTRA.as_str() && object.as_bytes().len() < 1 << 20 =>
+                {
+                    Entry::Object(Self::index(object, &|_| true, false))
+                }
                 Ok(RawBsonRef::Document(object)) if are_all_parents || is_parent(name) => {
                     Entry::Object(Self::index(object, is_parent, name == BY_SOURCE.as_str()))
                 }

@@ -6,6 +6,7 @@ mod apply;
 mod corrections;
 pub mod document;
 mod edits;
+pub mod extra;
 mod field;
 mod fingerprint;
 pub mod order;
@@ -22,7 +23,7 @@ mod values;
 
 use mongodb::bson::raw::{CStr, cstr};
 
-pub use apply::{adopted, merge, new_document};
+pub use apply::{Merged, adopted, merge, new_document};
 pub use corrections::{Correction, Corrections};
 pub use edits::{Edit, Edits};
 pub use field::{Conflict, Field, FieldPath, Stamped};

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use mongodb::bson::{DateTime, RawBson, RawBsonRef};
 
-use super::Rules;
 use super::document::{entries, size};
+use super::extra::ExtraUpdate;
 use super::rule::distinct;
 use super::sources::{OTHER, SourceSet};
+use super::{Field, Rules};
 
 /// The values of the fields in `record.key`, in that order.
 pub type Key = Arc<[String]>;
@@ -22,6 +23,8 @@ pub struct Record {
     pub arrival: Option<Arrival>,
     /// In the order of `Rules::table`. A field that is absent has none.
     pub updates: Vec<Update>,
+    /// Its fields that have no rule.
+    pub extra: Vec<ExtraUpdate>,
     /// The sources whose subdocuments it merges into.
     pub sources: SourceSet,
 }
@@ -71,6 +74,24 @@ impl Record {
     pub fn value(&self, row: usize) -> Option<RawBsonRef<'_>> {
         let index = self.updates.binary_search_by_key(&row, |update| update.row);
         Some(self.updates[index.ok()?].value.as_raw_bson_ref())
+    }
+
+    /// Each of its values, with the field that it is for.
+    pub fn values<'a>(
+        &'a self,
+        rules: &'a Rules,
+    ) -> impl Iterator<Item = (&'a Field, RawBsonRef<'a>)> {
+        let ruled = self
+            .updates
+            .iter()
+            .map(|update| (&rules.table[update.row], &update.value));
+        let extra = self
+            .extra
+            .iter()
+            .map(|update| (&*update.field, &update.value));
+        ruled
+            .chain(extra)
+            .map(|(field, value)| (field, value.as_raw_bson_ref()))
     }
 
     pub fn set(&mut self, row: usize, value: RawBson) {
@@ -128,7 +149,10 @@ impl Record {
         const OF_A_RECORD: usize = 600;
         const OF_A_VALUE: usize = 100;
         let key: usize = self.key.iter().map(String::len).sum();
-        OF_A_RECORD + OF_A_VALUE * (self.key.len() + self.updates.len()) + key + self.stored_bytes()
+        OF_A_RECORD
+            + OF_A_VALUE * (self.key.len() + self.updates.len() + self.extra.len())
+            + key
+            + self.stored_bytes()
     }
 
     /// The least that its values take in a document that holds them all.
@@ -141,6 +165,10 @@ impl Record {
                 self.sources.count()
             };
             bytes += size(update.value.as_raw_bson_ref()) * (1 + copies);
+        }
+        for update in &self.extra {
+            let name = update.field.path.as_str().len();
+            bytes += (name + size(update.value.as_raw_bson_ref())) * (1 + self.sources.count());
         }
         bytes
     }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use mongodb::bson::{DateTime, RawArrayBuf, RawBsonRef, RawDocumentBuf};
 
 use super::document::{Value, View, entries};
+use super::extra::EXTRA;
 use super::order::Ordered;
 use super::rule::distinct;
 use super::sources::{BY_SOURCE, CHANGED_AT, Source, Subdocument, values_of};
@@ -14,8 +15,8 @@ use super::{Edit, Edits, Field, ID, Rules, SOURCE, SourceValue, UPDATED_AT, deri
 pub struct Retraction<'a> {
     pub rules: &'a Rules,
     pub source: &'a Source,
-    /// The rows of the table to take back. If empty, the whole source is taken back.
-    pub rows: Vec<usize>,
+    /// The fields to take back, or their parents. If empty, the whole source is taken back.
+    pub fields: Vec<String>,
     /// Only from companies in which the source has changed something at this time or later.
     pub since: Option<DateTime>,
 }
@@ -34,15 +35,16 @@ impl Retraction<'_> {
 
     /// The document afterwards, or `None` if it stays as it is.
     pub fn apply(&self, company: &View) -> Option<RawDocumentBuf> {
-        let (rules, is_whole) = (self.rules, self.rows.is_empty());
+        let (rules, is_whole) = (self.rules, self.fields.is_empty());
         let subdocument = self
             .source
             .subdocument(company)
             .filter(|_| self.concerns(company))?;
         let all = rules.sources.subdocuments(company);
         let (mut edits, mut of_source) = (Edits::default(), Edits::default());
-        for field in &rules.table {
-            if field.is_remembered() && (is_whole || self.rows.contains(&field.row)) {
+        let extra = rules.extra_fields_in(&[company]);
+        for field in rules.fields_with(&extra) {
+            if field.is_remembered() && (is_whole || self.names(field)) {
                 self.take_back(field, company, &all, &mut edits);
                 field.remove(&mut of_source);
             }
@@ -71,14 +73,21 @@ impl Retraction<'_> {
         let view = rules.view(&after);
         if rules.timestamps
             && rules
-                .table
-                .iter()
+                .fields_with(&extra)
                 .any(|field| field.differs(company, &view))
         {
             edits.put(UPDATED_AT, Edit::Set(Value::owned(DateTime::now())));
             after = edits.apply(company);
         }
         (Some(&*after) != company.raw()).then_some(after)
+    }
+
+    fn names(&self, field: &Field) -> bool {
+        let mut rests = self
+            .fields
+            .iter()
+            .filter_map(|name| field.path.as_str().strip_prefix(name));
+        rests.any(|rest| rest.is_empty() || rest.starts_with('.'))
     }
 
     /// Sets one field to what the other sources give, as far as this source has given it.
@@ -147,6 +156,9 @@ impl Retraction<'_> {
                 .any(|name| Some(name) == label.as_str())
         });
         if has_listed || created < self.since {
+            return false;
+        }
+        if after.get(EXTRA).is_some() {
             return false;
         }
         let mut without_ours = Edits::default();

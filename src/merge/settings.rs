@@ -13,6 +13,7 @@ use mongodb::bson::{RawDocument, RawDocumentBuf};
 use serde::Deserialize;
 
 use super::document::View;
+use super::extra::{EXTRA, ExtraFields};
 use super::sources::{BY_SOURCE, CHANGED_AT, Sources};
 use super::table::{self, MergeEntry, ValueSettings};
 use super::time::Calendar;
@@ -29,6 +30,8 @@ pub struct RecordSettings {
     key: Vec<String>,
     /// A rule for each further field.
     merge: IndexMap<String, MergeEntry>,
+    /// Stores the fields that have no rule under `extra`.
+    extra: bool,
     /// The sources whose values are remembered, the most trusted first.
     #[serde(deserialize_with = "setting_types::list")]
     sources: Vec<String>,
@@ -65,6 +68,7 @@ impl Default for RecordSettings {
         Self {
             key: vec![NAME.into()],
             merge: IndexMap::new(),
+            extra: true,
             sources: Vec::new(),
             fields: FieldPaths::default(),
             timestamps: false,
@@ -90,6 +94,8 @@ pub struct Rules {
     pub table: Vec<Field>,
     /// The names of the objects that hold some of those fields, at any depth.
     pub(super) parents: BTreeSet<String>,
+    /// `None` if the fields that have no rule are dropped.
+    pub extra: Option<Arc<ExtraFields>>,
     pub sources: Arc<Sources>,
     pub timestamps: bool,
     pub corrections: Arc<Corrections>,
@@ -121,7 +127,7 @@ impl RecordSettings {
             .iter()
             .map(|mark| text::clean(mark).into_owned());
         let table = table::build(rows, &values)?;
-        let mut parents = BTreeSet::from([BY_SOURCE.to_string()]);
+        let mut parents = BTreeSet::from([BY_SOURCE, EXTRA].map(ToString::to_string));
         for field in &table {
             parents.extend(
                 field
@@ -135,6 +141,7 @@ impl RecordSettings {
         }
         let rules = Rules {
             parents,
+            extra: self.extra.then(Arc::default),
             sources: Sources::new(&self.sources, &table)?.into(),
             table,
             key_names: (self.key.iter().map(|name| CString::try_from(name.as_str())))
@@ -196,6 +203,12 @@ impl Rules {
                 fields.push((name.as_str(), "one of record.timestamps".into()));
             }
         }
+        if self.extra.is_some() {
+            fields.push((
+                EXTRA.as_str(),
+                "the place of fields with no rule, unless record.extra is false".into(),
+            ));
+        }
         if self.sources.is_on() {
             fields.push((BY_SOURCE.as_str(), "what record.sources remembers".into()));
         }
@@ -208,6 +221,7 @@ impl Rules {
         let names = paths.filter_map(|path| path.names.first());
         let names = self.key_names.iter().chain(names).map(AsRef::as_ref);
         names
+            .chain(self.extra.as_ref().map(|_| EXTRA))
             .chain(self.sources.is_on().then_some(BY_SOURCE))
             .unique()
     }
@@ -224,7 +238,7 @@ impl Rules {
     }
 
     pub fn reads_observed_at(&self) -> bool {
-        self.table.iter().any(|field| field.stamp.is_some())
+        self.extra.is_some() || self.table.iter().any(|field| field.stamp.is_some())
     }
 
     /// Whether text counts as no value, in a field of this type.

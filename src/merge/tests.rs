@@ -27,11 +27,15 @@ pub fn written(
     rules: &Rules,
 ) -> RawDocumentBuf {
     let Some(stored) = stored else {
-        return new_document(records, rules, DateTime::now()).unwrap();
+        return new_document(records, rules, DateTime::now())
+            .unwrap()
+            .edits
+            .apply(&document::NOTHING);
     };
     let view = rules.view(stored);
     merge(&view, records, rules, DateTime::now())
         .unwrap()
+        .edits
         .apply(&view)
 }
 
@@ -301,7 +305,7 @@ fn a_repeat_is_not_written() {
         for record in random_records(random, rules, Times::Mixed, seed % 2 == 0) {
             stored = written(Some(&stored), &[&record], rules);
             let again = merge(&rules.view(&stored), &[&record], rules, DateTime::now());
-            assert!(!again.unwrap().has_changes(), "seed {seed}");
+            assert!(!again.unwrap().edits.has_changes(), "seed {seed}");
         }
     });
 }
@@ -326,7 +330,10 @@ fn retraction<'a>(source: &str, rows: &[usize], rules: &'a Rules) -> Retraction<
     Retraction {
         rules,
         source: rules.sources.named(source).unwrap(),
-        rows: rows.into(),
+        fields: rows
+            .iter()
+            .map(|row| rules.table[*row].path.to_string())
+            .collect(),
         since: None,
     }
 }

@@ -42,6 +42,9 @@ pub struct Report {
     pub runs: Vec<RunReport>,
     /// Inserts that met a duplicate key.
     pub races: u64,
+    /// How many fields did not fit `extra`, and one of them.
+    pub left_out: u64,
+    pub left_out_sample: String,
 }
 
 #[derive(Clone, Default)]
@@ -96,7 +99,10 @@ impl Report {
         for (report, run) in runs.iter_mut().zip(&batch.runs) {
             report.fail_whole(run.records.len(), &failure);
         }
-        Self { runs, races: 0 }
+        Self {
+            runs,
+            ..Self::default()
+        }
     }
 }
 

@@ -7,10 +7,10 @@ use mongodb::bson::oid::ObjectId;
 use mongodb::bson::{DateTime, RawArrayBuf, RawBsonRef, RawDocument, RawDocumentBuf, rawdoc};
 
 use super::read::SIZE;
-use super::{Batch, CollectionInfo, Outcome, Run, RunReport, Statements, patch};
+use super::{Batch, CollectionInfo, Outcome, Report, Run, RunReport, Statements, patch};
 use crate::merge::document;
 use crate::merge::sources::BY_SOURCE;
-use crate::merge::{Edit, ID, Record, Rules, merge, new_document};
+use crate::merge::{Edit, Edits, ID, Merged, Record, Rules, merge, new_document};
 use crate::mongo::Verb;
 
 const MAX_DOCUMENT_BYTES: usize = 16 << 20;
@@ -26,6 +26,8 @@ pub struct Plan<'a> {
     rules: &'a Rules,
     info: &'a CollectionInfo,
     bytes: usize,
+    left_out: u64,
+    left_out_sample: String,
     /// For each run, what is true if all of its statements apply.
     reports: Vec<RunReport>,
     inserts: Command,
@@ -87,6 +89,8 @@ impl<'a> Plan<'a> {
             rules,
             info,
             bytes: 0,
+            left_out: 0,
+            left_out_sample: String::new(),
             reports: vec![RunReport::default(); batch.runs.len()],
             inserts: Command::new(Verb::Insert, false),
             patches: Vec::new(),
@@ -221,13 +225,15 @@ impl<'a> Plan<'a> {
             ensure_fits(record.stored_bytes())?;
         }
         let Some(stored) = stored else {
-            let document = new_document(records, self.rules, now).map_err(|e| e.to_string())?;
+            let merged = new_document(records, self.rules, now).map_err(|e| e.to_string())?;
+            let document = self.take_edits(merged).apply(&document::NOTHING);
             ensure_fits(document.as_bytes().len())?;
             self.bytes += document.as_bytes().len();
             return Ok(Change::Insert(document));
         };
         let view = self.rules.view(stored);
-        let mut edits = merge(&view, records, self.rules, now).map_err(|e| e.to_string())?;
+        let merged = merge(&view, records, self.rules, now).map_err(|e| e.to_string())?;
+        let mut edits = self.take_edits(merged);
         if !edits.has_changes() {
             return Ok(Change::None);
         }
@@ -259,6 +265,14 @@ impl<'a> Plan<'a> {
             after,
             is_partial,
         })
+    }
+
+    fn take_edits<'m>(&mut self, merged: Merged<'m>) -> Edits<'m> {
+        self.left_out += merged.left_out.len() as u64;
+        if let Some(field) = merged.left_out.first() {
+            self.left_out_sample = field.path.to_string();
+        }
+        merged.edits
     }
 
     /// Also returns the document afterwards, if that is known.
@@ -293,7 +307,7 @@ impl<'a> Plan<'a> {
         filter
     }
 
-    pub fn finish(mut self) -> (Vec<RunReport>, Vec<Command>) {
+    pub fn finish(mut self) -> (Report, Vec<Command>) {
         let mut shared = Command::new(Verb::Update, false);
         let patches = std::mem::take(&mut self.patches);
         for some in patches.chunks(MAX_SHARED) {
@@ -313,7 +327,13 @@ impl<'a> Plan<'a> {
         let mut commands = vec![self.inserts, shared, self.apart];
         commands.append(&mut self.in_turn);
         commands.retain(|command| !command.targets.is_empty());
-        (self.reports, commands)
+        let report = Report {
+            runs: self.reports,
+            races: 0,
+            left_out: self.left_out,
+            left_out_sample: self.left_out_sample,
+        };
+        (report, commands)
     }
 }
 

@@ -22,8 +22,7 @@ impl Store {
     pub async fn upsert(&self, batch: &Batch, info: &CollectionInfo) -> Report {
         let mut plan = Plan::new(batch, &self.rules, info);
         let read = self.read_into(&mut plan, batch, info).await;
-        let (runs, commands) = plan.finish();
-        let mut report = Report { runs, races: 0 };
+        let (mut report, commands) = plan.finish();
         let confirmed = match read {
             Ok(true) => Ok(()),
             Ok(false) => self.confirm_read(batch, &report.runs, info).await,

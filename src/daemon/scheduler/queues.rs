@@ -15,6 +15,7 @@ use super::key_queue::KeyQueue;
 use super::policy::{Attempt, Cause, Control, Directive, Trial};
 use crate::backoff::Backoff;
 use crate::daemon::WorkerSettings;
+use crate::daemon::message_log::DroppedFields;
 use crate::daemon::telemetry::Metrics;
 use crate::merge::{Key, Reason, Rules};
 use crate::store::{Batch, Failure, Outcome, Report, Rest, Statements};
@@ -29,6 +30,7 @@ pub struct Queues {
     ready: ReadyKeys,
     waiting: BTreeMap<Instant, Vec<Ready>>,
     codes: Codes,
+    dropped: DroppedFields,
     all_were_new: bool,
 }
 
@@ -58,6 +60,7 @@ impl Queues {
             ready: ReadyKeys::default(),
             waiting: BTreeMap::new(),
             codes: Codes::default(),
+            dropped: DroppedFields::default(),
             all_were_new: false,
         }
     }
@@ -158,6 +161,10 @@ impl Queues {
             .write_seconds
             .observe((now - write.started).as_secs_f64());
         self.metrics.races.inc_by(report.races);
+        if report.left_out > 0 {
+            self.metrics.dropped_fields.inc_by(report.left_out);
+            self.dropped.log_once(&report.left_out_sample);
+        }
         let has_failed = report
             .runs
             .iter()

@@ -156,7 +156,10 @@ impl Metrics {
                 "records_blocked_total",
                 "Records whose names the corrections block.",
             )?,
-            dropped_fields: counter("fields_dropped_total", "Fields that no rule stores.")?,
+            dropped_fields: counter(
+                "fields_dropped_total",
+                "Fields with no rule that were not stored under extra.",
+            )?,
             races: counter(
                 "duplicate_key_races_total",
                 "Inserts that met a duplicate key and were merged instead.",

@@ -50,7 +50,7 @@ pub struct Changes {
     pub new: Cases,
     /// Records that would be refused, because a rule cannot use the stored value.
     pub refused: Cases,
-    /// In the order of `Rules::table`.
+    /// In the order of `Rules::table`, and then all of `extra` as one.
     pub fields: Vec<FieldChanges>,
 }
 
@@ -73,7 +73,7 @@ impl Diff {
             batch: Vec::new(),
             weight: 0,
             changes: Changes {
-                fields: vec![FieldChanges::default(); store.rules.table.len()],
+                fields: vec![FieldChanges::default(); store.rules.table.len() + 1],
                 ..Changes::default()
             },
             store,
@@ -123,7 +123,7 @@ impl Changes {
             return self.new.add(&record.key, String::new);
         };
         let after = match merge(&before, &[record], rules, DateTime::now()) {
-            Ok(edits) => edits.apply(&before),
+            Ok(merged) => merged.edits.apply(&before),
             Err(conflict) => {
                 let why = || {
                     format!(
@@ -135,8 +135,8 @@ impl Changes {
             }
         };
         let after = rules.view(&after);
-        for update in &record.updates {
-            let (field, changes) = (&rules.table[update.row], &mut self.fields[update.row]);
+        for (field, _) in record.values(rules) {
+            let changes = &mut self.fields[field.row];
             let (old, Some(new)) = (field.value(&before), field.value(&after)) else {
                 continue;
             };

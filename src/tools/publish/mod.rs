@@ -7,6 +7,6 @@ mod reader;
 mod remarks;
 mod sender;
 
-pub use diff::{Cases, Changes, Diff};
+pub use diff::{Cases, Changes, Diff, FieldChanges};
 pub use reader::{Choices, EncodedRecord, Faults, Reader};
 pub use sender::{Windows, publish};

@@ -4,6 +4,7 @@ use std::io::Read;
 
 use anyhow::{anyhow, ensure};
 use encoding_rs::Encoding;
+use indexmap::IndexMap;
 use itertools::Itertools;
 use mongodb::bson::DateTime;
 
@@ -169,7 +170,7 @@ impl Reader {
         }
         remarks.advise(row.line, &object, &self.columns);
         let mut reader = RecordReader::new(rules, &self.mapping, &|_| None);
-        let records = records(&object, rules, &mut reader, self.default_stamp);
+        let records = records(&object, rules, &mut reader, self.default_stamp, &mut |_| {});
         let records = records.map_err(|bad| match self.shape_advice(&object) {
             Some(advice) => bad.reason.because(format!("{}; {advice}", bad.detail)),
             None => bad,
@@ -208,6 +209,7 @@ fn records(
     rules: &Rules,
     reader: &mut RecordReader,
     default_stamp: Option<DateTime>,
+    on_drop: &mut dyn FnMut(&str),
 ) -> Result<Vec<Record>, Rejection> {
     if rules.sources.is_on() && object.names().any(|name| name == BY_SOURCE.as_str()) {
         return Err(Reason::Invalid.because(
@@ -215,18 +217,18 @@ fn records(
              each of its values to all of its sources; copy documents with mongodump and mongorestore",
         ));
     }
-    let Some(whole) = reader.read(object)? else {
+    let Some(whole) = reader.read(object, on_drop)? else {
         return Ok(Vec::new());
     };
-    if whole.observed_at.is_some() || whole.updates.is_empty() {
+    if whole.observed_at.is_some() || whole.values(rules).next().is_none() {
         let observed_at = whole.observed_at.or(default_stamp);
         return Ok(vec![Record {
             observed_at,
             ..whole
         }]);
     }
-    let stamp_of = |row: usize| {
-        let path = rules.table[row].stamp.as_ref()?.as_str();
+    let stamp_of = |field: &Field| {
+        let path = field.stamp.as_ref()?.as_str();
         let time = object.at(path).filter(|time| !is_absent(time, None, rules));
         Some(
             time.map(|time| fields::stamp(path, time, rules))
@@ -234,26 +236,26 @@ fn records(
         )
     };
     // Fields with no stamp of their own go with the first that has one.
-    let first = whole.updates.iter().find_map(|update| stamp_of(update.row));
+    let first = whole.values(rules).find_map(|(field, _)| stamp_of(field));
     let first = first.transpose()?.flatten();
-    let mut records: Vec<Record> = Vec::new();
-    for update in whole.updates {
-        let observed_at = stamp_of(update.row)
+    let mut records = IndexMap::new();
+    for (index, (field, _)) in whole.values(rules).enumerate() {
+        let observed_at = stamp_of(field)
             .transpose()?
             .unwrap_or(first)
             .or(default_stamp);
-        match records.iter_mut().find(|r| r.observed_at == observed_at) {
-            Some(record) => record.updates.push(update),
-            None => records.push(Record {
-                key: whole.key.clone(),
-                observed_at,
-                updates: vec![update],
-                arrival: None,
-                sources: whole.sources,
-            }),
+        let record = records.entry(observed_at).or_insert_with(|| Record {
+            key: whole.key.clone(),
+            observed_at,
+            sources: whole.sources,
+            ..Record::default()
+        });
+        match index.checked_sub(whole.updates.len()) {
+            None => record.updates.push(whole.updates[index].clone()),
+            Some(index) => record.extra.push(whole.extra[index].clone()),
         }
     }
-    Ok(records)
+    Ok(records.into_values().collect())
 }
 
 /// mongoexport's canonical form writes 360 as `{"$numberInt": "360"}`.

@@ -12,11 +12,14 @@ use serde_json::Value;
 use crate::merge::Retraction;
 use crate::merge::SOURCE;
 use crate::merge::document::{View, entries};
+use crate::merge::extra::EXTRA;
 use crate::store::Store;
 use crate::tools::repair::{
     self, BATCH_BYTES, BATCH_DOCUMENTS, Backup, Change, Progress, SAMPLES, Step,
 };
 use crate::tools::repair::{key_of, scan};
+
+const MAX_FIELDS: usize = 200;
 
 #[derive(Default, Serialize)]
 pub struct Summary {
@@ -196,8 +199,21 @@ impl Summary {
         if is_removed && removed.samples.len() < SAMPLES {
             removed.samples.push(key_of(company, rules));
         }
-        for field in rules.table.iter().filter(|f| f.differs(before, after)) {
-            let summary = self.fields.entry(field.path.to_string()).or_default();
+        let extra = rules.extra_fields_in(&[before]);
+        for field in rules
+            .fields_with(&extra)
+            .filter(|f| f.differs(before, after))
+        {
+            // Names under `extra` are data, so there is no end to them.
+            let is_listed = self.fields.len() < MAX_FIELDS
+                || field.row < rules.table.len()
+                || self.fields.contains_key(field.path.as_str());
+            let name = if is_listed {
+                field.path.as_str()
+            } else {
+                EXTRA.as_str()
+            };
+            let summary = self.fields.entry(name.into()).or_default();
             let (old, new) = (field.value(before), field.value(after));
             if field.is_gap(new) {
                 summary.removed += 1;

@@ -16,7 +16,8 @@ type Found<'f> = &'f mut dyn FnMut(&str, &mut dyn Iterator<Item = RawBsonRef>, R
 
 /// Calls `found` for each field for which some document of the group has a value that `merged` lacks.
 pub fn dropped(group: &[&View], merged: &View, rules: &Rules, found: Found) {
-    for field in &rules.table {
+    let extra = rules.extra_fields_in(&[merged]);
+    for field in rules.fields_with(&extra) {
         let result = field.value(merged).unwrap_or(RawBsonRef::Null);
         let kept: BTreeSet<_> = entries(result).map(Ordered).collect();
         if group

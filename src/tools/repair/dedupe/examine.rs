@@ -3,10 +3,12 @@
 use itertools::Itertools;
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument};
 
+use super::extra::out_of_extra;
 use super::key;
 use super::merge::merge_sources;
 use super::report::{Summary, Tally};
 use crate::merge::document::{self, NOTHING, View, entries, is_identical};
+use crate::merge::extra::EXTRA;
 use crate::merge::sources::BY_SOURCE;
 use crate::merge::stored::{self, Reading};
 use crate::merge::{Field, Key, NAME, Rules};
@@ -87,6 +89,13 @@ pub fn examine(stored: &RawDocument, rules: &Rules, report: &mut Summary) -> (Ke
             Change::new(stored, rules, &field.path, before, after).to_string()
         });
         is_clean &= need == Need::FixByHand;
+    }
+    if let Some(moved) = out_of_extra(&view, rules) {
+        add(&mut report.in_extra, &|| {
+            let [before, after] = [stored, &moved].map(|document| document::get(document, EXTRA));
+            Change::new(stored, rules, EXTRA, before, after).to_string()
+        });
+        is_clean = false;
     }
     if let Some(change) = change_by_source(&view, rules) {
         add(&mut report.out_of_line, &|| change.to_string());

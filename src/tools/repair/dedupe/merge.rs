@@ -9,6 +9,7 @@ use itertools::Itertools;
 use mongodb::bson::raw::cstr;
 use mongodb::bson::{DateTime, RawBsonRef, RawDocumentBuf};
 
+use super::extra::out_of_extra;
 use super::key;
 use crate::merge::document::{NOTHING, Value, View};
 use crate::merge::sources::{BY_SOURCE, CHANGED_AT, values_of};
@@ -28,9 +29,14 @@ pub fn merge(
     let in_use = group
         .iter()
         .position(|document| key::is_in(document, key, rules));
+    let moved = group
+        .iter()
+        .map(|document| out_of_extra(&rules.view(document), rules))
+        .collect_vec();
     let views = group
         .iter()
-        .map(|document| rules.view(document))
+        .zip(&moved)
+        .map(|(document, moved)| rules.view(moved.as_ref().unwrap_or(document)))
         .collect_vec();
     let group = views.iter().collect_vec();
     let merged = merge_fields(&group, in_use, rules)?;
@@ -63,12 +69,14 @@ pub fn merge(
 /// latest to arrive.
 fn merge_fields(group: &[&View], in_use: Option<usize>, rules: &Rules) -> Option<RawDocumentBuf> {
     let survivor = *group.first()?;
+    let extra = rules.extra_fields_in(group);
+    let paths = rules.fields_with(&extra).flat_map(Field::paths);
     let filled = match group {
         [_] => survivor.raw()?.to_owned(),
-        _ => fill_gaps(group, "", &OwnPaths::of_table(rules)),
+        _ => fill_gaps(group, "", &OwnPaths::new(paths.map(|path| path.as_str()))),
     };
     let mut edits = Edits::default();
-    for field in &rules.table {
+    for field in rules.fields_with(&extra) {
         let mut before = field.stamped(survivor);
         match stored::read(survivor, field, rules) {
             Reading::Unconvertible => continue,
@@ -113,16 +121,6 @@ impl<'a> OwnPaths<'a> {
             parents.extend(path.match_indices('.').map(|(end, _)| &path[..end]));
         }
         Self { fields, parents }
-    }
-
-    fn of_table(rules: &'a Rules) -> Self {
-        Self::new(
-            rules
-                .table
-                .iter()
-                .flat_map(Field::paths)
-                .map(|path| path.as_str()),
-        )
     }
 }
 

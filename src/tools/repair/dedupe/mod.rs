@@ -6,6 +6,7 @@
 
 mod dropped;
 mod examine;
+mod extra;
 mod fix;
 mod key;
 mod merge;

@@ -24,6 +24,8 @@ pub struct Summary {
     pub blocked: Tally,
     pub corrected_lists: Tally,
     pub corrected_values: Tally,
+    /// Documents with a field under `extra` that now has a rule.
+    pub in_extra: Tally,
     /// Documents whose `by_source` needs correcting, or gives a field another value than it has.
     pub out_of_line: Tally,
     /// Corrections that apply to no stored document.
@@ -65,6 +67,7 @@ impl Summary {
             &self.blocked,
             &self.corrected_lists,
             &self.corrected_values,
+            &self.in_extra,
             &self.out_of_line,
         ];
         tallies.iter().all(|tally| tally.count == 0)
