@@ -40,6 +40,8 @@ pub struct Settings {
     pub mongo: MongoConfig,
     pub worker: WorkerSettings,
     pub rules: Rules,
+    /// There is a settings file or a `record.*` setting, so the rules are meant.
+    pub has_settings: bool,
     /// The default input's mapping, from `record.fields`.
     pub mapping: Mapping,
     corrections_file: Option<PathBuf>,
@@ -62,6 +64,7 @@ impl Settings {
             worker: sections.worker.validate()?,
             mapping,
             rules,
+            has_settings: file.is_some() || has_record_variable(),
             corrections_file,
             http: sections.http.validate()?,
             log: sections.log,
@@ -123,6 +126,14 @@ fn load_layers(file: Option<&Path>) -> anyhow::Result<Sections> {
         .build()
         .and_then(Config::try_deserialize)
         .map_err(|error| anyhow!(without_values(&error)))
+}
+
+fn has_record_variable() -> bool {
+    std::env::vars_os().any(|(name, value)| {
+        let name = name.to_string_lossy().to_uppercase();
+        name.starts_with(&format!("{ENV_PREFIX}__RECORD__"))
+            && !value.to_string_lossy().trim().is_empty()
+    })
 }
 
 /// Rejects a variable that names a whole section when others set keys in it, since one would

@@ -3,9 +3,9 @@ use std::process::ExitCode;
 use itertools::Itertools;
 use serde_json::json;
 
-use super::other_rules::ReplicaRules;
+use super::other_rules;
 use super::output::{Format, printable};
-use super::roles::{self, Roles};
+use super::roles::Roles;
 use super::success_if;
 use crate::daemon::Input;
 use crate::finding::{Finding, Status};
@@ -16,17 +16,21 @@ use crate::settings::Settings;
 pub async fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
     let store = settings.store();
     let locks = Locks::new(&settings.mongo);
-    let (broker, database, locks, roster, replicas) = tokio::join!(
+    let (broker, database, locks, beats) = tokio::join!(
         diagnose_inputs(&settings.inputs),
         store.diagnose_fully(),
         locks.diagnose(),
-        roles::find(settings),
-        ReplicaRules::find(settings)
+        other_rules::heartbeats(settings)
     );
+    let roster = beats.replicas();
     // Invalid settings would have stopped the command before this point.
     let mut findings = vec![Finding::ok("settings", "valid")];
     findings.push(Finding::ok("rules", describe(&settings.rules)));
-    findings.extend(replicas.compare(&settings.rules));
+    findings.extend(other_rules::compare(
+        &beats,
+        &settings.rules,
+        settings.has_settings,
+    ));
     findings.extend(broker.into_iter().chain(database).chain(locks));
 
     for input in &settings.inputs {

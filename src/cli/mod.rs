@@ -104,7 +104,13 @@ pub fn main() -> ExitCode {
         Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
         Err(error) => {
             output::note(format_args!("error: {error:#}"));
-            ExitCode::from(if error.is::<Usage>() { 2 } else { 1 })
+            ExitCode::from(
+                if error.is::<Usage>() || error.is::<daemon::MissingSettings>() {
+                    2
+                } else {
+                    1
+                },
+            )
         }
     }
 }
@@ -158,13 +164,17 @@ async fn run(settings: Settings) -> ExitCode {
         mongo: settings.mongo,
         worker: settings.worker,
         rules: settings.rules,
+        has_settings: settings.has_settings,
         http: settings.http,
     })
     .await;
     if let Err(error) = &outcome {
         tracing::error!("{error:#}");
     }
-    success_if(outcome.is_ok())
+    match outcome {
+        Err(error) if error.is::<daemon::MissingSettings>() => ExitCode::from(2),
+        outcome => success_if(outcome.is_ok()),
+    }
 }
 
 /// An error in the arguments or the settings, which exits 2.

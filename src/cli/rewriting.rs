@@ -5,7 +5,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 
 use super::lock::exclusively;
-use super::other_rules::ReplicaRules;
+use super::other_rules::with_claim;
 use super::output;
 use crate::settings::Settings;
 use crate::store::Store;
@@ -43,11 +43,11 @@ pub async fn apply<T>(
     settings: &Settings,
     job: impl AsyncFnOnce(&mut Backup, &mut ProgressBar) -> anyhow::Result<T>,
 ) -> (anyhow::Result<T>, RunReport) {
-    ReplicaRules::find(settings).await.warn(&settings.rules);
     let collection = &settings.mongo.collection;
     let (mut backup, mut bar) = (Backup::of(collection), ProgressBar::hidden());
     let job = job(&mut backup, &mut bar);
-    let outcome = exclusively(format!("dedupe/{collection}"), settings, job).await;
+    let job = exclusively(format!("dedupe/{collection}"), settings, job);
+    let outcome = with_claim(settings, job).await;
     let (changed, removed, collections) = (backup.changed, backup.removed, backup.collections);
     let copies = if collections.is_empty() {
         "none".into()

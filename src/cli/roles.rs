@@ -7,20 +7,11 @@ use crate::amqp::Queue;
 use crate::daemon::Input;
 use crate::daemon::turns::Peers;
 use crate::finding::Finding;
-use crate::lock::{Locks, Replica, Role};
-use crate::settings::Settings;
+use crate::lock::{Replica, Role};
 
 const HOW_TO_SHARE: &str = "standby replicas share a backlog only if every record brings a time: send \
     observed_at, or have RabbitMQ add timestamp_in_ms with \
     `message_interceptors.incoming.set_header_timestamp.overwrite = false`";
-
-/// Finds none if the locks collection cannot be read, which `check` reports by itself.
-pub async fn find(settings: &Settings) -> Vec<Replica> {
-    Locks::new(&settings.mongo)
-        .replicas()
-        .await
-        .unwrap_or_default()
-}
 
 pub struct Roles<'a> {
     queue: &'a str,

@@ -7,9 +7,9 @@ use serde::Serialize;
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::other_rules::ReplicaRules;
+use super::other_rules;
 use super::output::{self, Format, printable_lines};
-use super::roles::{self, Roles};
+use super::roles::Roles;
 use super::{Usage, success_if};
 use crate::amqp::{self, Connection, Queue};
 use crate::daemon::Input;
@@ -56,12 +56,12 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         wait_until_idle(async |verify| of_all(&settings.inputs, verify).await).await?;
     }
     let store = settings.store();
-    let (queues, companies, roster, replicas) = tokio::join!(
+    let (queues, companies, beats) = tokio::join!(
         of_all(&settings.inputs, true),
         store.count(),
-        roles::find(settings),
-        ReplicaRules::find(settings)
+        other_rules::heartbeats(settings)
     );
+    let roster = beats.replicas();
 
     let (mut row, mut lines, mut errors) = (json!({}), Vec::new(), Vec::new());
     match queues {
@@ -103,9 +103,9 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         args.format.report(row, printable_lines(&lines))?;
     }
     // Only this comparison needs the corrections, so a broken file of them is just a warning.
-    if !replicas.is_empty() {
+    if !beats.is_empty() {
         match settings.rules_with_corrections() {
-            Ok(rules) => replicas.warn(&rules),
+            Ok(rules) => other_rules::warn(&beats, &rules, settings.has_settings),
             Err(error) => output::note(format_args!(
                 "warning: cannot compare these rules with the replicas': {error:#}"
             )),

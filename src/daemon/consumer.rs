@@ -73,6 +73,7 @@ pub async fn run(
                 let leave = stop.child_token();
                 let ended = tokio::select! {
                     ended = session.run(&leave, &seat.times) => ended,
+                    () = intake.shared.roster.until_blocked() => Err(anyhow!("gave the queue up to a replica with other rules")),
                     error = end_turn(&intake, seat.watch(turn, &subscription.connection), &leave) => Err(error),
                     never = upkeep(&intake, &subscription.connection, &consumer.binding) => match never {},
                 };
@@ -165,6 +166,7 @@ impl Consumer<'_> {
             // towards the queue's delivery limit.
             admission.until_there_is_room().await;
             intake.shared.writable.until_it_holds().await;
+            intake.shared.roster.until_claimed().await;
             let turn = if queue.is_single_active() {
                 Turn::SingleActive
             } else {

@@ -105,8 +105,9 @@ impl Ingest {
             health.holding("writes"),
         );
         services.spawn(scheduling);
+        let rules_agree = health.holding("rules");
         let (beating, condition) = (ingest.clone(), writable.clone());
-        services.spawn(async move { beating.roster.keep_current(condition).await });
+        services.spawn(async move { beating.roster.keep_current(condition, rules_agree).await });
         let shared = Arc::new(Shared {
             ingest: ingest.clone(),
             roster: ingest.roster.clone(),

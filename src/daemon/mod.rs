@@ -31,10 +31,10 @@ use tokio_util::sync::CancellationToken;
 use tracing::{error, info};
 
 pub use self::inputs::{Input, InputSettings};
+pub use self::roster::{MissingSettings, Roster};
 pub use self::settings::WorkerSettings;
 
 use self::ingest::{Ingest, Intake, Tasks};
-use self::roster::Roster;
 use crate::daemon::telemetry::{Health, Metrics};
 use crate::lock::supervisor::was_ignored;
 use crate::lock::{Heartbeat, Locks};
@@ -48,6 +48,8 @@ pub struct Config {
     pub mongo: MongoConfig,
     pub worker: WorkerSettings,
     pub rules: Rules,
+    /// There is a settings file or a `record.*` setting.
+    pub has_settings: bool,
     pub http: http::HttpConfig,
 }
 
@@ -74,7 +76,8 @@ pub async fn run(settings: Config) -> anyhow::Result<()> {
     let stop = CancellationToken::new();
     let tasks = settings.inputs.len() * settings.worker.consumers;
     let roster = Arc::new(Roster::new(
-        Heartbeat::new(&settings.mongo, fingerprint),
+        Heartbeat::new(&settings.mongo, &settings.rules),
+        settings.has_settings,
         tasks,
     ));
     let ingest = Ingest {
@@ -91,21 +94,27 @@ pub async fn run(settings: Config) -> anyhow::Result<()> {
         services.spawn(http::serve(listener, routes));
     }
 
-    tokio::select! {
-        () = stop_signal() => {}
-        error = first_failure(&mut services) => return Err(error),
-        error = first_failure(&mut consumers) => return Err(error),
-    }
-    info!("draining");
-    stop.cancel();
-    tokio::select! {
-        drained = all_end(consumers) => drained?,
-        () = stop_signal() => bail!("stopped by a second signal; the rest will be redelivered"),
-        () = tokio::time::sleep(settings.worker.drain_timeout) => {
-            bail!("worker.drain_timeout passed; the rest will be redelivered")
+    let supervise = async {
+        tokio::select! {
+            () = stop_signal() => {}
+            error = first_failure(&mut services) => return Err(error),
+            error = first_failure(&mut consumers) => return Err(error),
         }
-    }
+        info!("draining");
+        stop.cancel();
+        tokio::select! {
+            drained = all_end(consumers) => drained?,
+            () = stop_signal() => bail!("stopped by a second signal; the rest will be redelivered"),
+            () = tokio::time::sleep(settings.worker.drain_timeout) => {
+                bail!("worker.drain_timeout passed; the rest will be redelivered")
+            }
+        }
+        Ok(())
+    };
+    let outcome = supervise.await;
+    // Also after a failure, or its claim would keep other rules waiting.
     roster.leave().await;
+    outcome?;
     info!("drained");
     Ok(())
 }

@@ -64,6 +64,10 @@ impl<'a> Seat<'a> {
     ) -> Result<Turn, amqp::Error> {
         let (mut vacancy, mut has_waited) = (Vacancy::default(), false);
         loop {
+            if !self.intake.shared.roster.has_claim() {
+                self.vacate();
+                self.intake.shared.roster.until_claimed().await;
+            }
             let is_able = self.intake.shared.writable.is_holding();
             if is_able {
                 self.intake.shared.roster.until_current().await;

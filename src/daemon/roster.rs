@@ -1,4 +1,8 @@
 //! What this replica's tasks do, and what it has last read of the other replicas.
+//!
+//! It also keeps the claim, without which nothing is written. A replica first says that it claims
+//! the collection for its rules, and then looks for a claim with others. So of two that ask at once,
+//! at least one sees the other and waits.
 
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
@@ -9,7 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::debug;
 
 use super::telemetry::Condition;
-use crate::lock::{BEAT_INTERVAL, Heartbeat, LAPSE, Replica, Role, Task};
+use crate::lock::{BEAT_INTERVAL, Heartbeat, Heartbeats, LAPSE, OtherRules, Replica, Role, Task};
 use crate::mongo;
 
 const READ_INTERVAL: Duration = Duration::from_secs(1);
@@ -18,8 +22,36 @@ pub const CURRENT_FOR: Duration = Duration::from_secs(3);
 /// Tasks that change at about the same time share a beat.
 const GATHER: Duration = Duration::from_millis(50);
 
+/// A claim ends well before the others see it lapse, so that a write under way can end too.
+const CLAIM_LASTS: Duration = Duration::from_secs(30);
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "this collection was last written with rules other than the defaults, and there is neither a settings \
+     file nor a record.* setting; pass the settings with --config, or an empty file to mean the defaults"
+)]
+pub struct MissingSettings;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Claim {
+    None,
+    /// A replica with other rules is consuming.
+    Blocked,
+    Asked,
+    /// It was last renewed then.
+    Held(Instant),
+}
+
+impl Claim {
+    fn is_held(&self) -> bool {
+        matches!(self, Self::Held(renewed) if renewed.elapsed() < CLAIM_LASTS)
+    }
+}
+
 pub struct Roster {
     heartbeat: Heartbeat,
+    has_settings: bool,
+    claim: watch::Sender<Claim>,
     /// For each consumer task. `None` while it cannot take a turn.
     tasks: watch::Sender<Vec<Option<Task>>>,
     others: Mutex<(Vec<Replica>, Instant)>,
@@ -30,9 +62,11 @@ pub struct Roster {
 }
 
 impl Roster {
-    pub fn new(heartbeat: Heartbeat, tasks: usize) -> Self {
+    pub fn new(heartbeat: Heartbeat, has_settings: bool, tasks: usize) -> Self {
         Self {
             heartbeat,
+            has_settings,
+            claim: watch::Sender::new(Claim::None),
             tasks: watch::Sender::new(vec![None; tasks]),
             others: Mutex::new((Vec::new(), Instant::now())),
             tried_at: watch::Sender::new(None),
@@ -51,7 +85,9 @@ impl Roster {
 
     fn own(&self) -> Replica {
         let tasks = self.tasks.borrow().iter().flatten().cloned().collect();
-        self.heartbeat.replica(tasks)
+        let claim = *self.claim.borrow();
+        self.heartbeat
+            .replica(claim == Claim::Asked || claim.is_held(), tasks)
     }
 
     /// This replica, and then those that still run, the one that has said something last first.
@@ -83,24 +119,101 @@ impl Roster {
         let _ = self.tried_at.subscribe().wait_for(is_current).await;
     }
 
-    pub async fn beat(&self) -> Result<(), mongo::Error> {
-        let has_left = self.has_left.lock().await;
-        self.heartbeat.beat((!*has_left).then(|| self.own())).await
+    pub fn has_claim(&self) -> bool {
+        self.claim.borrow().is_held()
     }
 
-    /// Beats and reads for as long as the daemon runs. A failure harms no record, so it is no outage.
-    pub async fn keep_current(&self, writable: Condition) -> anyhow::Result<()> {
+    pub async fn until_claimed(&self) {
+        let _ = self.claim.subscribe().wait_for(Claim::is_held).await;
+    }
+
+    pub async fn until_blocked(&self) {
+        let _ = self
+            .claim
+            .subscribe()
+            .wait_for(|claim| *claim == Claim::Blocked)
+            .await;
+    }
+
+    pub async fn beat(&self) -> Result<(), mongo::Error> {
+        let has_left = self.has_left.lock().await;
+        let (began, own) = (Instant::now(), (!*has_left).then(|| self.own()));
+        let is_writer = self.has_claim();
+        self.heartbeat.beat(own, is_writer).await?;
+        // One that has lapsed meanwhile must be asked for again.
+        if is_writer && self.has_claim() {
+            self.claim.send_replace(Claim::Held(began));
+        }
+        Ok(())
+    }
+
+    async fn read(&self) -> Result<Heartbeats, mongo::Error> {
+        let asked = Instant::now();
+        let beats = self.heartbeat.read().await;
+        if let Ok(beats) = &beats {
+            *self.others.lock().unwrap_or_else(PoisonError::into_inner) = (beats.replicas(), asked);
+        }
+        self.tried_at.send_replace(Some(Instant::now()));
+        beats
+    }
+
+    /// Reads the other replicas' heartbeats, and asks for the claim unless it has it. Returns the
+    /// rules that are in the way, if any are.
+    pub async fn claim(&self) -> anyhow::Result<Option<OtherRules>> {
+        if *self.has_left.lock().await {
+            return Ok(None);
+        }
+        let (beats, fingerprint) = (self.read().await?, &self.heartbeat.fingerprint);
+        let mut other = beats.other_rules(fingerprint);
+        if self.has_claim()
+            && other
+                .as_ref()
+                .is_none_or(|other| !other.is_of_earlier_release)
+        {
+            return Ok(None);
+        }
+        if !self.has_settings && beats.need_settings() {
+            return Err(MissingSettings.into());
+        }
+        if other.is_none() {
+            let asked = Instant::now();
+            self.claim.send_replace(Claim::Asked);
+            self.beat().await?;
+            other = self.read().await?.other_rules(fingerprint);
+            if other.is_none() {
+                self.claim.send_replace(Claim::Held(asked));
+                self.tasks.send_modify(|_| {});
+                return Ok(None);
+            }
+        }
+        if self.claim.send_replace(Claim::Blocked) != Claim::Blocked {
+            self.beat().await?;
+        }
+        Ok(other)
+    }
+
+    /// Beats and reads for as long as the process runs. `rules` fails while it has no claim.
+    pub async fn keep_current(&self, writable: Condition, rules: Condition) -> anyhow::Result<()> {
         let (mut changes, mut beaten_at) = (self.tasks.subscribe(), None::<Instant>);
         loop {
             writable.until_it_holds().await;
-            let asked = Instant::now();
-            match self.heartbeat.replicas().await {
-                Ok(all) => {
-                    *self.others.lock().unwrap_or_else(PoisonError::into_inner) = (all, asked)
+            match self.claim().await {
+                Ok(None) => rules.holds(),
+                Ok(Some(other)) => {
+                    rules.fails(format_args!(
+                        "{other}; this one starts when the last of those has stopped"
+                    ));
+                    // Two that have just withdrawn for each other must not ask at once again.
+                    sleep(READ_INTERVAL.mul_f32(fastrand::f32())).await;
                 }
-                Err(error) => debug!(%error, "cannot read the other replicas' heartbeats"),
+                Err(error) if error.is::<MissingSettings>() => return Err(error),
+                Err(error) if self.has_claim() => {
+                    debug!(%error, "cannot read the other replicas' heartbeats")
+                }
+                Err(error) => rules.fails(format_args!(
+                    "cannot tell whether other rules are in use: {error}"
+                )),
             }
-            self.tried_at.send_replace(Some(Instant::now()));
             if beaten_at.is_none_or(|at| at.elapsed() >= BEAT_INTERVAL) {
                 changes.mark_unchanged();
                 let began = Instant::now();
@@ -118,9 +231,12 @@ impl Roster {
 
     /// Takes this replica off the list. If that fails, its entry lapses.
     pub async fn leave(&self) {
+        let is_writer = self.has_claim();
         let leave = async {
             *self.has_left.lock().await = true;
-            self.beat().await
+            if self.claim.send_replace(Claim::None) != Claim::None {
+                let _ = self.heartbeat.beat(None, is_writer).await;
+            }
         };
         let _ = timeout(READ_INTERVAL, leave).await;
     }

@@ -25,6 +25,14 @@ impl Writer for GuardedStore {
     }
 
     async fn write(&self, batch: Batch) -> Report {
+        if !self.ingest.roster.has_claim() {
+            let failure = Failure::new(
+                Class::Server,
+                0,
+                "waiting to renew the claim of these rules",
+            );
+            return Report::of_failure(&batch, failure);
+        }
         let info = self.info.borrow().clone();
         if let Some(info) = info {
             return self.ingest.store.upsert(&batch, &info).await;

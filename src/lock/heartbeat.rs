@@ -5,23 +5,27 @@
 
 use std::time::Duration;
 
-use mongodb::bson::{self, Document, doc};
+use mongodb::bson::{self, DateTime, doc};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
 use super::{DEADLINE, Locks};
+use crate::merge::Rules;
 use crate::mongo::{self, MongoConfig, UNAUTHORIZED, Verb};
 
 pub const BEAT_INTERVAL: Duration = Duration::from_secs(10);
-/// How old the last beat can be of a replica that was still running a minute ago.
-const RECENT: Duration = BEAT_INTERVAL.saturating_add(Duration::from_mins(1));
+/// An earlier release lists no replicas and does not say when it stops, so it counts as consuming
+/// until it has missed a beat.
+pub const UNLISTED_LAPSE: Duration = Duration::from_secs(13);
+/// Each change of the rules leaves a document, of which only the latest matter.
+const MAX_READ: i32 = 20;
 /// Codes that mean that we may not write the collection: Unauthorized, DocumentValidationFailure,
 /// CommandNotSupportedOnView, and AtlasError, with which Atlas denies access on some tiers.
 const NOT_WRITABLE: [i32; 4] = [UNAUTHORIZED, 121, 166, 8000];
 
 /// A replica that has not beaten for this long counts as gone.
-pub const LAPSE: Duration = Duration::from_secs(30);
+pub const LAPSE: Duration = Duration::from_secs(45);
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -29,6 +33,8 @@ pub struct Replica {
     pub id: String,
     /// Its host and process id, for a person to read.
     pub name: String,
+    /// It writes to the collection by these rules, or is about to.
+    pub claims: bool,
     pub tasks: Vec<Task>,
     /// The time since its last beat.
     #[serde(skip)]
@@ -83,13 +89,14 @@ impl Replica {
 pub struct Heartbeat {
     own: Replica,
     locks: Locks,
-    fingerprint: String,
+    pub fingerprint: String,
+    has_default_rules: bool,
     /// Whether the locks collection may be written, and when that was found.
     may_write: Mutex<Option<(bool, Instant)>>,
 }
 
 impl Heartbeat {
-    pub fn new(config: &MongoConfig, fingerprint: String) -> Self {
+    pub fn new(config: &MongoConfig, rules: &Rules) -> Self {
         let host = nix::unistd::gethostname().unwrap_or_default();
         let own = Replica {
             id: uuid::Uuid::new_v4().to_string(),
@@ -99,26 +106,29 @@ impl Heartbeat {
         Self {
             own,
             locks: Locks::new(config),
-            fingerprint,
+            fingerprint: rules.fingerprint(),
+            has_default_rules: rules.are_defaults(),
             may_write: Mutex::default(),
         }
     }
 
-    pub fn replica(&self, tasks: Vec<Task>) -> Replica {
+    pub fn replica(&self, claims: bool, tasks: Vec<Task>) -> Replica {
         Replica {
+            claims,
             tasks,
             ..self.own.clone()
         }
     }
 
-    pub async fn replicas(&self) -> Result<Vec<Replica>, mongo::Error> {
-        self.locks.replicas().await
+    pub async fn read(&self) -> Result<Heartbeats, mongo::Error> {
+        self.locks.heartbeats().await
     }
 
     /// Changes the document durably, and this replica's entry in it, which `None` removes. It
     /// succeeds without writing if the locks collection is another program's, or forbidden.
-    pub async fn beat(&self, own: Option<Replica>) -> Result<(), mongo::Error> {
-        match self.write_if_allowed(own).await {
+    /// `is_writer` records that these rules were the last to write to the collection.
+    pub async fn beat(&self, own: Option<Replica>, is_writer: bool) -> Result<(), mongo::Error> {
+        match self.write_if_allowed(own, is_writer).await {
             Err(error) if error.code().is_some_and(|c| NOT_WRITABLE.contains(&c)) => {
                 *self.may_write.lock().await = Some((false, Instant::now()));
                 Ok(())
@@ -127,7 +137,11 @@ impl Heartbeat {
         }
     }
 
-    async fn write_if_allowed(&self, own: Option<Replica>) -> Result<(), mongo::Error> {
+    async fn write_if_allowed(
+        &self,
+        own: Option<Replica>,
+        is_writer: bool,
+    ) -> Result<(), mongo::Error> {
         let known = *self.may_write.lock().await;
         let may_write = match known.filter(|(_, found)| found.elapsed() < BEAT_INTERVAL) {
             Some((may_write, _)) => may_write,
@@ -160,6 +174,8 @@ impl Heartbeat {
             "locked": false,
             "collection": {"$literal": collection},
             "fingerprint": {"$literal": fingerprint},
+            "default_rules": self.has_default_rules,
+            "wrote_at": if is_writer { "$$NOW" } else { "$wrote_at" },
             "seen_at": "$$NOW",
             // Without it, two beats in one millisecond would change nothing.
             "beats": {"$add": [{"$ifNull": ["$beats", 0_i64]}, 1]},
@@ -177,55 +193,135 @@ fn name(collection: &str, fingerprint: &str) -> String {
     format!("rules\t{collection}\t{fingerprint}")
 }
 
+/// The documents of the sets of rules that have lately been used on the collection.
+#[derive(Default)]
+pub struct Heartbeats(Vec<Beats>);
+
+#[derive(Deserialize)]
+struct Beats {
+    fingerprint: String,
+    /// The server's time of the read.
+    now: DateTime,
+    seen_at: DateTime,
+    wrote_at: Option<DateTime>,
+    default_rules: Option<bool>,
+    /// `None` from an earlier release.
+    replicas: Option<Vec<Entry>>,
+}
+
+#[derive(Deserialize)]
+struct Entry {
+    seen_at: DateTime,
+    #[serde(flatten)]
+    replica: Replica,
+}
+
+/// Rules by which a replica consumes, other than the reader's own.
+pub struct OtherRules {
+    pub fingerprint: String,
+    pub is_of_earlier_release: bool,
+}
+
+impl std::fmt::Display for OtherRules {
+    fn fmt(&self, out: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let release = if self.is_of_earlier_release {
+            " of an earlier release"
+        } else {
+            ""
+        };
+        write!(
+            out,
+            "a replica{release} is consuming with other rules ({})",
+            self.fingerprint
+        )
+    }
+}
+
+impl Beats {
+    fn running(&self) -> impl Iterator<Item = Replica> {
+        self.replicas.iter().flatten().filter_map(|entry| {
+            let age = self.now.saturating_duration_since(entry.seen_at);
+            (age < LAPSE).then(|| Replica {
+                age,
+                ..entry.replica.clone()
+            })
+        })
+    }
+}
+
+impl Heartbeats {
+    /// The one that has beaten last comes first.
+    pub fn replicas(&self) -> Vec<Replica> {
+        let mut replicas: Vec<_> = self.0.iter().flat_map(Beats::running).collect();
+        replicas.sort_by_key(|replica| replica.age);
+        replicas
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// An earlier release comes first, since it waits for no one.
+    pub fn other_rules(&self, fingerprint: &str) -> Option<OtherRules> {
+        let is_consuming = |beats: &&Beats| match beats.replicas {
+            Some(_) => beats.running().any(|replica| replica.claims),
+            None => beats.now.saturating_duration_since(beats.seen_at) < UNLISTED_LAPSE,
+        };
+        let others = self
+            .0
+            .iter()
+            .filter(|beats| beats.fingerprint != fingerprint);
+        let beats = others
+            .filter(is_consuming)
+            .min_by_key(|beats| beats.replicas.is_some())?;
+        Some(OtherRules {
+            fingerprint: beats.fingerprint.clone(),
+            is_of_earlier_release: beats.replicas.is_none(),
+        })
+    }
+
+    /// Whether the last writer has recorded that its rules were not its defaults.
+    pub fn need_settings(&self) -> bool {
+        let wrote_at = |beats: &&Beats| {
+            beats
+                .wrote_at
+                .or(beats.replicas.is_none().then_some(beats.seen_at))
+        };
+        let last = self
+            .0
+            .iter()
+            .filter(|beats| wrote_at(beats).is_some())
+            .max_by_key(wrote_at);
+        last.is_some_and(|beats| beats.default_rules == Some(false))
+    }
+}
+
 impl Locks {
-    /// The replicas that run on the collection, the one that has beaten last first.
-    pub async fn replicas(&self) -> Result<Vec<Replica>, mongo::Error> {
+    /// Finds none in a locks collection that the user may not read.
+    pub async fn heartbeats(&self) -> Result<Heartbeats, mongo::Error> {
         let collection = &self.mongo.config.collection;
         let command = doc! {
             "aggregate": self.collection_name(),
             "pipeline": [
                 {"$match": {"_id": {"$gt": name(collection, ""), "$lt": name(collection, "~")}}},
-                {"$unwind": "$replicas"},
-                {"$project": {"replicas": 1, "age": {"$subtract": ["$$NOW", "$replicas.seen_at"]}}},
-                {"$match": {"age": {"$lt": LAPSE.as_millis() as i64}}},
-                {"$sort": {"age": 1}},
-            ],
-            "cursor": {"batchSize": i32::MAX},
-        };
-        let command = self.with_simple_collation(command).await?;
-        let mut replicas = Vec::new();
-        for entry in self.mongo.list(command, DEADLINE).await? {
-            let replica: Replica =
-                bson::deserialize_from_document(entry.get_document("replicas")?.clone())?;
-            let age = Duration::from_millis(entry.get_i64("age")?.try_into().unwrap_or(0));
-            replicas.push(Replica { age, ..replica });
-        }
-        Ok(replicas)
-    }
-
-    /// The fingerprints of the replicas that have run on the collection in the last minute, each
-    /// with the time since its latest beat.
-    pub async fn recent_fingerprints(&self) -> Result<Vec<(String, Duration)>, mongo::Error> {
-        let collection = &self.mongo.config.collection;
-        let command = doc! {
-            "aggregate": self.collection_name(),
-            "pipeline": [
-                {"$match": {
-                    "_id": {"$gt": name(collection, ""), "$lt": name(collection, "~")},
-                    "seen_at": {"$type": "date"},
-                }},
-                {"$project": {"fingerprint": 1, "age": {"$subtract": ["$$NOW", "$seen_at"]}}},
-                {"$match": {"age": {"$lte": RECENT.as_millis() as i64}}},
+                {"$sort": {"seen_at": -1}},
+                {"$limit": MAX_READ},
+                {"$set": {"now": "$$NOW"}},
             ],
             "cursor": {},
         };
         let command = self.with_simple_collation(command).await?;
-        let read = |beat: &Document| {
-            let age = beat.get_i64("age").ok()?.try_into().unwrap_or(0);
-            let fingerprint = beat.get_str("fingerprint").ok()?;
-            Some((fingerprint.into(), Duration::from_millis(age)))
+        let documents = match self.mongo.list(command, DEADLINE).await {
+            Err(error)
+                if error
+                    .code()
+                    .is_some_and(|code| NOT_WRITABLE.contains(&code)) =>
+            {
+                Vec::new()
+            }
+            documents => documents?,
         };
-        let beats = self.mongo.list(command, DEADLINE).await?;
-        Ok(beats.iter().filter_map(read).collect())
+        let beats = documents.into_iter().map(bson::deserialize_from_document);
+        Ok(Heartbeats(beats.flatten().collect()))
     }
 }

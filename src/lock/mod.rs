@@ -18,7 +18,9 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use guard::Guard;
-pub use heartbeat::{BEAT_INTERVAL, Heartbeat, LAPSE, Replica, Role, Task};
+pub use heartbeat::{
+    BEAT_INTERVAL, Heartbeat, Heartbeats, LAPSE, OtherRules, Replica, Role, Task, UNLISTED_LAPSE,
+};
 pub use lease::{Attempt, Claim, Lease};
 
 use crate::backoff::Backoff;

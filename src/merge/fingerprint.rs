@@ -7,7 +7,7 @@ use itertools::Itertools;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
-use super::{Field, Rules, SOURCE, ValueType};
+use super::{Field, RecordSettings, Rules, SOURCE, ValueType};
 
 impl Rules {
     /// Sixteen hexadecimal digits.
@@ -44,6 +44,11 @@ impl Rules {
             "absent": absent.iter().sorted().dedup().collect_vec(),
         });
         short(Sha256::new_with_prefix(settings.to_string()))
+    }
+
+    pub fn are_defaults(&self) -> bool {
+        let defaults = RecordSettings::default().validate();
+        defaults.is_ok_and(|defaults| defaults.fingerprint() == self.fingerprint())
     }
 
     /// A digest for each field, sorted by name, so that the order of `record.merge` does not count.
@@ -100,7 +105,7 @@ fn short(hash: Sha256) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::merge::{Correction, Corrections, RecordSettings};
+    use crate::merge::{Correction, Corrections};
 
     fn of(settings: &Value, corrections: &[[&str; 3]]) -> String {
         let settings: RecordSettings = serde_json::from_value(settings.clone()).unwrap();

@@ -274,7 +274,7 @@ fn an_unchanged_record_with_no_time_of_its_own_is_written_only_if_its_queue_is_s
                 });
                 let again = merge(&rules.view(&stored), &[&record], rules, DateTime::now());
                 assert_eq!(
-                    again.unwrap().has_changes(),
+                    again.unwrap().edits.has_changes(),
                     is_shared && has_stamps,
                     "seed {seed}"
                 );

@@ -379,7 +379,7 @@ impl World {
                 Some(stored) => {
                     let view = self.rules.view(stored);
                     let edits = merge(&view, &records, &self.rules, now).unwrap();
-                    edits.apply(&view)
+                    edits.edits.apply(&view)
                 }
             };
             self.stored.insert(name.clone(), document);
