@@ -27,6 +27,58 @@ pub fn is_dashes(text: &str) -> bool {
     text.chars().all(is_dash)
 }
 
+/// The default of `record.absent`. It has no mark that is also a name or a ticker, as `NA` is.
+pub fn is_absent_by_default(text: &str) -> bool {
+    is_dashes(text)
+        || matches!(text, "N/A" | "n/a" | "null" | "NULL" | "暂无")
+        || is_spreadsheet_error(text)
+}
+
+/// What Excel, LibreOffice and Google Sheets show for a formula that has failed.
+pub fn is_spreadsheet_error(text: &str) -> bool {
+    const ERRORS: [&str; 16] = [
+        "N/A",
+        "REF!",
+        "NAME?",
+        "VALUE!",
+        "DIV/0!",
+        "NULL!",
+        "NUM!",
+        "SPILL!",
+        "CALC!",
+        "FIELD!",
+        "BLOCKED!",
+        "CONNECT!",
+        "BUSY!",
+        "UNKNOWN!",
+        "GETTING_DATA",
+        "ERROR!",
+    ];
+    if let Some(code) = text.strip_prefix("Err:") {
+        return code.len() == 3 && code.bytes().all(|byte| byte.is_ascii_digit());
+    }
+    text.strip_prefix('#')
+        .is_some_and(|name| ERRORS.contains(&name))
+}
+
+/// Refuses clean text such as `9.13101E+17`, which is how a spreadsheet shows a code of 12 digits
+/// or more. The error completes a sentence that starts with the field's name.
+pub fn ensure_not_rounded(text: &str) -> Result<(), String> {
+    let is_rounded = || {
+        let (digits, exponent) = text.split_once('+')?;
+        let digits = digits.strip_suffix(['E', 'e'])?.replace(',', ".");
+        let digits: f64 = digits.parse().ok()?;
+        Some((1.0..10.0).contains(&digits) && exponent.parse::<u8>().ok()? >= 11)
+    };
+    if text.starts_with(|c: char| c.is_ascii_digit()) && is_rounded() == Some(true) {
+        return Err(format!(
+            "is {:?}, a code that a spreadsheet has rounded; save the column as text",
+            excerpt(text, 60)
+        ));
+    }
+    Ok(())
+}
+
 /// Advice if clean text is a usual mark for "no value". `NA` is left out, since it is a ticker too.
 pub fn absent_advice(text: &str) -> Option<&'static str> {
     const MARKS: [&str; 14] = [
@@ -46,7 +98,9 @@ pub fn absent_advice(text: &str) -> Option<&'static str> {
         "未公开",
     ];
     let is_mark = is_dashes(text) || MARKS.iter().any(|mark| mark.eq_ignore_ascii_case(text));
-    (is_mark && !text.is_empty()).then_some("if that means no value, list it in record.absent")
+    (is_mark && !text.is_empty()).then_some(
+        "if that means no value, list it in record.absent, with the usual marks that you need",
+    )
 }
 
 /// "1 group", "2 groups".
@@ -64,6 +118,20 @@ pub fn clean(text: &str) -> Cow<'_, str> {
     } else {
         trimmed.into()
     }
+}
+
+/// The clean form of text that is matched with other text: a field's name or a correction.
+/// Inside it too, a no-break space is a space and a byte order mark is nothing, as a reader sees them.
+pub fn clean_name(text: &str) -> Cow<'_, str> {
+    const NO_BREAK_SPACES: [char; 3] = ['\u{a0}', '\u{2007}', '\u{202f}'];
+    const MARK: char = '\u{feff}';
+    if text.is_ascii() {
+        return text.trim().into();
+    } else if !text.contains(|c| c == MARK || NO_BREAK_SPACES.contains(&c)) {
+        return clean(text);
+    }
+    let plain = text.replace(MARK, "").replace(NO_BREAK_SPACES, " ");
+    clean(&plain).into_owned().into()
 }
 
 /// Full-width ASCII forms become half-width, and runs of white space one space.

@@ -1,14 +1,12 @@
 use std::process::ExitCode;
 
-use anyhow::{anyhow, bail};
 use indicatif::ProgressBar;
 use serde_json::json;
 
 use super::output::{Format, printable};
-use super::{Usage, rewriting, suggest};
+use super::{rewriting, suggest};
 use crate::settings::Settings;
 use crate::text::counted;
-use crate::tools::publish::file::corrections;
 use crate::tools::repair::dedupe::{self, Summary, Tally};
 use crate::tools::repair::shown;
 
@@ -36,9 +34,6 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         let report = dedupe::report(&store, &mut ProgressBar::hidden()).await?;
         args.format.report(json!(report), describe(&report))?;
         return Ok(ExitCode::SUCCESS);
-    }
-    if let Some(fault) = corrections::short_rows(&settings.rules.corrections) {
-        bail!(Usage(anyhow!(fault)));
     }
 
     let (outcome, mut report) = rewriting::apply(settings, async |backup, bar| {

@@ -45,7 +45,7 @@ pub struct Args {
     /// The stamp of records that have none, such as 2023-05-01T00:00:00Z
     #[arg(long, value_name = "TIME")]
     observed_at: Option<String>,
-    /// The files' charset, such as gb18030 [default: detected]
+    /// The files' charset, such as gb18030 [default: UTF-8]
     #[arg(long, value_parser = |label: &str| decode::charset(label).ok_or("unknown charset"))]
     encoding: Option<&'static Encoding>,
     /// The most records to publish in a second

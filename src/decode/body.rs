@@ -3,8 +3,7 @@
 use std::borrow::Cow;
 use std::io::Read;
 
-use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
-use encoding_rs::{Encoding, GB18030, GBK, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use flate2::read::{MultiGzDecoder, ZlibDecoder};
 
 use crate::merge::Reason::{Malformed, TooLarge};
@@ -90,17 +89,6 @@ pub fn text<'a>(
     Err(Malformed.because(why))
 }
 
-/// The likeliest charset of bytes that are not UTF-8.
-pub fn detect(bytes: &[u8]) -> &'static Encoding {
-    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
-    detector.feed(bytes, false);
-    match detector.guess(None, Utf8Detection::Deny) {
-        // GBK and GB18030 share a decoder, so report the superset.
-        encoding if encoding == GBK => GB18030,
-        encoding => encoding,
-    }
-}
-
 fn serialization_format(bytes: &[u8]) -> Option<&'static str> {
     match bytes {
         [0x80, 2..=5, ..] | [b'(', b'd' | b'l', b'p', ..] | [b'}' | b']', b'q', ..] => {
@@ -141,6 +129,7 @@ pub fn charset(label: &str) -> Option<&'static Encoding> {
         "cp936" | "ms936" => known("gbk"),
         "cp932" => known("shift_jis"),
         "cp949" => known("euc-kr"),
+        "macroman" => known("macintosh"),
         "cp950" => known("big5"),
         bare => (known(&label).or_else(|| known(&label.replace('_', "-")))).or_else(|| known(bare)),
     }

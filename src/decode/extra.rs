@@ -8,7 +8,7 @@ use mongodb::bson::{RawArrayBuf, RawBson, RawDocumentBuf};
 use super::Json;
 use super::json::HUGE_INTEGER;
 use super::mapping::{Mapping, Reach};
-use super::value::{MAX_DEPTH, clean, is_absent};
+use super::value::{MAX_DEPTH, clean, clean_name, is_absent};
 use crate::merge::extra::{EXTRA, ExtraUpdate, STAMP_SUFFIX, Usage, escape};
 use crate::merge::{Rules, integer};
 
@@ -56,7 +56,7 @@ pub fn collect(
 impl Collector<'_> {
     fn object(&mut self, object: &Json, parent: &Parent) {
         for (name, value) in object.fields() {
-            let name = clean(name);
+            let name = clean_name(name);
             let sent = if parent.depth == 0 {
                 name.clone()
             } else {

@@ -230,7 +230,7 @@ pub fn key<'a>(
 ) -> Result<Option<Key>, Rejection> {
     let mut bytes = 0;
     let clean = |(field, (path, value)): (&String, (&str, &Json))| {
-        let invalid = |why| Err(Invalid.because(format!("`{path}` {why}")));
+        let invalid = |why: &str| Err(Invalid.because(format!("`{path}` {why}")));
         let value = match value {
             Json::Array(entries) if entries.len() == 1 => &entries[0],
             value => value,
@@ -245,12 +245,14 @@ pub fn key<'a>(
         bytes += part.len();
         if part.is_empty() {
             invalid("is blank")
-        } else if rules.is_absent(written, None) || rules.absent.contains(&part) {
+        } else if rules.is_absent(written, None) || rules.is_absent(&part, None) {
             invalid("is blank, since its text is in record.absent")
         } else if part.contains('\0') {
             invalid("holds a NUL character")
         } else if part.contains(HALF_SURROGATE) {
             invalid("holds half a surrogate pair, so it was probably cut short")
+        } else if let Err(why) = text::ensure_not_rounded(&part) {
+            invalid(&why)
         } else if bytes > MAX_KEY_BYTES {
             Err(TooLarge.because(format!("`{path}` takes the key over {MAX_KEY_BYTES} bytes")))
         } else if field == NAME {

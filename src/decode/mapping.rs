@@ -10,6 +10,7 @@ use serde_json::{Map, Value, json};
 use crate::merge::sources::BY_SOURCE;
 use crate::merge::{CREATED_AT, ID, OBSERVED_AT, Record, Rules, UPDATED_AT, time};
 use crate::setting_types::FieldPaths;
+use crate::text;
 
 /// The paths of one field. The first that is present wins.
 pub type Paths = Vec<String>;
@@ -77,9 +78,11 @@ impl Mapping {
             // All that a `*` goes through counts as read.
             let read = path.split(".*").next().unwrap_or(path);
             for (end, _) in read.match_indices('.') {
-                reach.entry(read[..end].into()).or_insert(Reach::Inside);
+                reach
+                    .entry(text::clean_name(&read[..end]).into())
+                    .or_insert(Reach::Inside);
             }
-            reach.insert(read.into(), Reach::Whole);
+            reach.insert(text::clean_name(read).into(), Reach::Whole);
         }
         self.reach = reach;
         self

@@ -13,7 +13,7 @@ mod value;
 
 use std::borrow::Cow;
 
-pub use body::{GZIP_MAGIC, Labels, charset, detect};
+pub use body::{GZIP_MAGIC, Labels, charset};
 pub use mapping::{Dates, Mapping};
 pub use path::BODY;
 pub use tree::Json;
@@ -94,8 +94,7 @@ impl Decoder {
     /// The body for a person to read, whether or not it can be stored.
     pub fn readable(&self, bytes: &[u8], labels: Labels) -> String {
         let bytes = body::inflate(bytes, self.max_bytes).unwrap_or(bytes.into());
-        let guess = (self.rules.fallback_encoding).unwrap_or_else(|| body::detect(&bytes));
-        let (text, _) = body::decode(&bytes, labels, Some(guess));
+        let (text, _) = body::decode(&bytes, labels, self.rules.fallback_encoding);
         // Reserializing turns `\u` escapes into readable characters, but takes many times the memory.
         const MAX_PARSED_BYTES: usize = 2 << 20;
         let parsed = (text.len() <= MAX_PARSED_BYTES).then(|| serde_json::from_str::<Json>(&text));

@@ -28,7 +28,8 @@ impl Decoder {
 }
 
 fn decode(body: impl AsRef<[u8]>) -> Result<Decoded, Rejection> {
-    decoder(json!({"merge": {"extra": "newest"}})).read(body.as_ref(), Labels::default())
+    decoder(json!({"extra": false, "merge": {"extra": "newest"}}))
+        .read(body.as_ref(), Labels::default())
 }
 
 fn compress(bytes: Vec<u8>, how: u8) -> Vec<u8> {
@@ -163,13 +164,13 @@ proptest! {
         compression in 0..3u8,
     ) {
         let bytes = compress(pieces.concat(), compression);
-        let decoder = decoder(json!({"merge": {"extra": "newest"}}));
+        let decoder = decoder(json!({"extra": false, "merge": {"extra": "newest"}}));
         if let Err(rejection) = decoder.read(&bytes, Labels::default()) {
             prop_assert!(!rejection.detail.is_empty());
         }
         let options = file::Options {
             columns: &file::columns(&decoder.rules, &decoder.mapping, &[]),
-            fallback_encoding: None,
+            is_absent: &|_| false,
             root: (compression == 1).then_some("*.extra"),
             sheet: None,
             encoding: None,

@@ -7,6 +7,8 @@ use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Number, Value};
 
+use crate::text;
+
 #[derive(Clone, Serialize)]
 #[serde(untagged)]
 pub enum Json {
@@ -20,12 +22,15 @@ pub enum Json {
 }
 
 impl Json {
-    /// Of two fields with one name, the last counts.
+    /// Of two fields with one name, the last counts. If none has exactly this name, the names are
+    /// compared in their clean forms.
     pub fn field(&self, name: &str) -> Option<&Self> {
-        let mut fields = self.fields().iter();
-        fields
-            .rfind(|(theirs, _)| **theirs == *name)
-            .map(|(_, value)| value)
+        let fields = || self.fields().iter();
+        let found = fields().rfind(|(theirs, _)| **theirs == *name).or_else(|| {
+            let name = text::clean_name(name);
+            fields().rfind(|(theirs, _)| text::clean_name(theirs) == name)
+        });
+        found.map(|(_, value)| value)
     }
 
     pub fn as_str(&self) -> Option<&str> {

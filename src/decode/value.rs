@@ -22,7 +22,7 @@ const PHP_ADVICE: &str = "must be a list, not an object with numbered keys; in P
     through array_values before json_encode";
 const TOO_LONG: &str = "holds an integer that does not fit 64 bits; send it as text";
 
-/// Null, text that stands for no value, or a list of only those. `[]` is a value.
+/// Null, text that stands for no value, or a list or object of only those. `[]` is a value.
 pub fn is_absent(value: &Json, value_type: Option<&ValueType>, rules: &Rules) -> bool {
     match value {
         Json::Null => true,
@@ -30,6 +30,7 @@ pub fn is_absent(value: &Json, value_type: Option<&ValueType>, rules: &Rules) ->
         Json::Array(entries) => {
             !entries.is_empty() && entries.iter().all(|e| is_absent(e, value_type, rules))
         }
+        Json::Object(fields) => fields.iter().all(|(_, v)| is_absent(v, value_type, rules)),
         _ => false,
     }
 }
@@ -132,6 +133,9 @@ impl<'a> FieldReader<'a> {
                 Some(Some(corrected)) => (corrected, &Json::Null),
                 None => (converted?, value),
             };
+        if let RawBson::String(text) = &value {
+            text::ensure_not_rounded(text).map_err(|why| self.invalid(&why))?;
+        }
         self.validate_pattern(&value, written)?;
         Ok(Some(value))
     }
@@ -258,6 +262,14 @@ pub fn clean(text: &str) -> Cow<'_, str> {
     match whole(text) {
         Cow::Borrowed(text) => text::clean(text),
         Cow::Owned(text) => text::clean(&text).into_owned().into(),
+    }
+}
+
+/// A field's name as paths match it.
+pub fn clean_name(name: &str) -> Cow<'_, str> {
+    match whole(name) {
+        Cow::Borrowed(name) => text::clean_name(name),
+        Cow::Owned(name) => text::clean_name(&name).into_owned().into(),
     }
 }
 

@@ -5,7 +5,7 @@ use mongodb::bson::{DateTime, RawArrayBuf, RawBsonRef};
 
 use super::document::{NOTHING, Value, View, entries, size};
 use super::extra::{EXTRA, Usage};
-use super::rule::distinct;
+use super::rule::{as_listed, distinct};
 use super::sources::{BY_SOURCE, CHANGED_AT, OTHER, Source};
 use super::{
     CREATED_AT, Conflict, Edit, Edits, Field, ID, Record, Rule, Rules, SourceValue, Stamped,
@@ -351,7 +351,7 @@ impl<'v, 'a> Target<'v, 'a> {
         let added: RawArrayBuf = entries(list.get()).skip(entries(stored).count()).collect();
         self.has_new_value |= !added.is_empty();
         if let Some(list) = after.value {
-            let entries = sent.unwrap_or(added);
+            let entries = sent.map_or(added, |sent| as_listed(list.get(), &sent));
             self.edits
                 .put_at(&field.path.names, Edit::Append { entries, list });
         }

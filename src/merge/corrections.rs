@@ -19,7 +19,7 @@ pub struct Correction {
     pub line: u64,
     pub field: String,
     pub from: String,
-    /// Blank removes. `None` removes too, but the row lacks the cell, perhaps by mistake.
+    /// Blank removes. `None` if the row lacks the cell, which is an error.
     pub to: Option<String>,
 }
 
@@ -32,7 +32,6 @@ pub struct Corrections {
     entries: Vec<Entry>,
     /// One for the name, and then one for each row of `Rules::table`.
     sections: Vec<Section>,
-    short_rows: Vec<u32>,
 }
 
 struct Entry {
@@ -103,11 +102,6 @@ impl Corrections {
         self.entries.len()
     }
 
-    /// The lines of the rows that lack their third cell.
-    pub fn short_rows(&self) -> &[u32] {
-        &self.short_rows
-    }
-
     /// Each correction's field, `from` and final `to`, whatever the order of the file.
     pub fn rows(&self) -> impl Iterator<Item = (&str, &str, &str)> {
         self.entries.iter().map(|entry| {
@@ -118,7 +112,7 @@ impl Corrections {
 
     /// The name under which a company is stored, or `None` if it is blocked.
     pub fn name(&self, name: String) -> Option<String> {
-        match self.find(section_of(None), &name) {
+        match self.find_clean(section_of(None), &name) {
             Some(index) => self.target(index)?.as_str().map(Into::into),
             None => Some(name),
         }
@@ -166,10 +160,18 @@ impl Corrections {
             (Some(value_type), RawBsonRef::String(text)) => typed_form(value_type, text).ok(),
             _ => None,
         };
-        self.find(
-            section,
-            &typed.map(Cow::from).or_else(|| clean_form(value))?,
-        )
+        let form = typed.map(Cow::from).or_else(|| clean_form(value))?;
+        self.find_clean(section, &form)
+    }
+
+    /// A no-break space or a byte order mark inside `text` does not keep it from matching.
+    fn find_clean(&self, section: usize, text: &str) -> Option<usize> {
+        self.section(section)?;
+        self.find(section, text)
+            .or_else(|| match text::clean_name(text) {
+                Cow::Owned(plain) => self.find(section, &plain),
+                Cow::Borrowed(_) => None,
+            })
     }
 
     fn section(&self, index: usize) -> Option<&Section> {
@@ -207,7 +209,7 @@ impl Corrections {
     }
 
     fn add(&mut self, correction: Correction, rules: &Rules) -> anyhow::Result<()> {
-        let name = correction.field.as_str();
+        let name = &*text::clean_name(&correction.field);
         let has_rule = |field: &Field| field.path.as_str() == name;
         let row = rules.table.iter().position(has_rule);
         ensure!(
@@ -215,7 +217,14 @@ impl Corrections {
             "the field must be name, abbs, source or one with a rule in record.merge, such as \
              newest or union, not {name:?}"
         );
-        let to = correction.to.as_deref().unwrap_or_default();
+        // Such a row may be an unfinished rename, which must not block or remove.
+        let to = correction.to.as_deref().context(
+            "the correction has no cell for `to`; to block or remove, end the row with a comma",
+        )?;
+        ensure!(
+            !text::is_spreadsheet_error(&text::clean(to)),
+            "`to` is {to}, a formula's error and no value"
+        );
         let (from, to) = match row {
             Some(row) => cells_of_field(&correction.from, to, &rules.table[row], rules)?,
             None => cells_of_name(&correction.from, to, rules)?,
@@ -229,8 +238,6 @@ impl Corrections {
             "the corrections can hold at most {MAX_TEXT_MIB} MiB of text"
         );
         let line = u32::try_from(correction.line)?;
-        self.short_rows
-            .extend(correction.to.is_none().then_some(line));
         let [from, to] = [from, to].map(|cell| {
             let start = self.text.len() as u32;
             self.text.push_str(&cell);
@@ -306,16 +313,25 @@ impl Corrections {
 }
 
 fn cells_of_name(from: &str, to: &str, rules: &Rules) -> anyhow::Result<(String, String)> {
-    let to = rules.clean_key_part(to);
+    let to = rules.clean_key_part(&text::clean_name(to));
     ensure!(
         to.len() <= MAX_KEY_BYTES && !to.contains('\0'),
         "a name must be at most {MAX_KEY_BYTES} bytes, with no NUL character"
     );
     ensure!(
-        !rules.absent.contains(&to),
+        to.is_empty() || !rules.is_absent(&to, None),
         "{to:?} is in record.absent, so it cannot be a name"
     );
-    Ok((rules.clean_key_part(from), to))
+    let from = cell_for_from(&rules.clean_key_part(from), &to);
+    Ok((from, to))
+}
+
+/// A row whose only purpose is to replace a no-break space must keep it.
+fn cell_for_from(from: &str, to: &str) -> String {
+    match text::clean_name(from) {
+        plain if plain == to => text::clean(from).into_owned(),
+        plain => plain.into_owned(),
+    }
 }
 
 fn cells_of_field(
@@ -324,7 +340,8 @@ fn cells_of_field(
     field: &Field,
     rules: &Rules,
 ) -> anyhow::Result<(String, String)> {
-    let (from, to) = (text::clean(from).into_owned(), text::clean(to));
+    let to = text::clean_name(to);
+    let from = cell_for_from(from, &to);
     let to = Some(to).filter(|to| !rules.is_absent(to, field.value_type.as_ref()));
     let Some(value_type) = &field.value_type else {
         return Ok((from, to.unwrap_or_default().into()));

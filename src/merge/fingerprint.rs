@@ -41,7 +41,7 @@ impl Rules {
             "timezone": timezone,
             "date_formats": date_formats.iter().sorted().dedup().collect_vec(),
             "thousands_separator": thousands_separator,
-            "absent": absent.iter().sorted().dedup().collect_vec(),
+            "absent": absent.as_ref().map(|marks| marks.iter().sorted().dedup().collect_vec()),
         });
         short(Sha256::new_with_prefix(settings.to_string()))
     }

@@ -130,26 +130,70 @@ fn union<'a>(
         }
     };
     // The stored list can have a million entries, so it is only scanned, and once for all records.
-    let mut lacking: BTreeSet<_> = sent().map(Ordered).collect();
+    let mut lacking: BTreeSet<_> = sent().map(identity).collect();
     for entry in entries(list.into()) {
-        lacking.remove(&Ordered(entry));
+        lacking.remove(&identity(entry));
     }
     if lacking.is_empty() {
         return Ok(stored.value.clone());
     }
     let mut united = list.to_owned();
     for entry in sent() {
-        if lacking.remove(&Ordered(entry)) {
+        if lacking.remove(&identity(entry)) {
             united.push(entry);
         }
     }
     Ok(Some(Value::owned(united)))
 }
 
+/// What tells the entries of a list apart. An integer and its digits as text are one entry, but
+/// `"007"` is not 7.
+fn identity(entry: RawBsonRef<'_>) -> Ordered<'_> {
+    if let RawBsonRef::String(text) = entry
+        && (text == "0" || !text.trim_start_matches('-').starts_with(['0', '+']))
+        && let Ok(number) = text.parse()
+    {
+        return Ordered(RawBsonRef::Int64(number));
+    }
+    Ordered(entry)
+}
+
+/// The entries as `list` has them, for the server, to which 7 and `"7"` differ.
+pub fn as_listed<'a>(list: RawBsonRef<'a>, sent: &'a RawArrayBuf) -> RawArrayBuf {
+    let mut wanted: BTreeSet<_> = sent.into_iter().flatten().map(identity).collect();
+    entries(list)
+        .filter(|entry| wanted.remove(&identity(*entry)))
+        .collect()
+}
+
 /// The first of each value.
 pub fn distinct<'a>(entries: impl Iterator<Item = RawBsonRef<'a>>) -> RawArrayBuf {
     let mut seen = BTreeSet::new();
     entries
-        .filter(|entry| seen.insert(Ordered(*entry)))
+        .filter(|entry| seen.insert(identity(*entry)))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use mongodb::bson::rawbson;
+    use serde_json::json;
+
+    use super::*;
+    use crate::merge::settings::RecordSettings;
+
+    #[test]
+    fn an_integer_and_its_digits_are_one_entry_of_a_stored_list() -> anyhow::Result<()> {
+        let settings: RecordSettings = serde_json::from_value(json!({"merge": {"v": "union"}}))?;
+        let rules = settings.validate()?;
+        let stamped = |list| Stamped::new(Some(Value::owned(list)), None);
+        let (stored, sent) = (rawbson!([1, "2"]), rawbson!(["1", 2, "02"]));
+        let united = Rule::Union.apply(&rules.table[2], stamped(stored), &[stamped(sent)])?;
+        let expected = rawbson!([1, "2", "02"]);
+        assert_eq!(united.get(), Some(expected.as_raw_bson_ref()));
+
+        let listed = as_listed(expected.as_raw_bson_ref(), &RawArrayBuf::from_iter(["1"]));
+        assert_eq!(listed, RawArrayBuf::from_iter([1]));
+        Ok(())
+    }
 }

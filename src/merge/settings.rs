@@ -50,9 +50,9 @@ pub struct RecordSettings {
     /// The zone of times and days that have no offset.
     #[serde(deserialize_with = "setting_types::optional")]
     timezone: Option<String>,
-    /// Texts that count as blank.
-    #[serde(deserialize_with = "setting_types::texts")]
-    absent: Vec<String>,
+    /// Texts that count as blank, in place of the usual ones.
+    #[serde(deserialize_with = "own_texts")]
+    absent: Option<Vec<String>>,
     /// `strptime` formats that are tried before the built-in forms.
     #[serde(deserialize_with = "setting_types::texts")]
     date_formats: Vec<String>,
@@ -61,6 +61,10 @@ pub struct RecordSettings {
     /// `reject` or `skip`.
     #[serde(deserialize_with = "setting_types::optional")]
     on_invalid: Option<String>,
+}
+
+fn own_texts<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Vec<String>>, D::Error> {
+    setting_types::texts(input).map(Some)
 }
 
 impl Default for RecordSettings {
@@ -76,7 +80,7 @@ impl Default for RecordSettings {
             fold_width: false,
             fallback_encoding: None,
             timezone: None,
-            absent: Vec::new(),
+            absent: None,
             date_formats: Vec::new(),
             thousands_separator: String::new(),
             on_invalid: None,
@@ -103,8 +107,8 @@ pub struct Rules {
     pub fallback_encoding: Option<&'static Encoding>,
     pub calendar: Arc<Calendar>,
     pub thousands_separator: Option<char>,
-    /// `record.absent`, cleaned.
-    pub absent: Vec<String>,
+    /// `record.absent`, cleaned. `None` stands for `text::is_absent_by_default`.
+    pub absent: Option<Vec<String>>,
 }
 
 impl RecordSettings {
@@ -122,10 +126,10 @@ impl RecordSettings {
             thousands_separator: number::separator(&self.thousands_separator)?,
             skips_invalid: skips_invalid.transpose().context("record.on_invalid")? == Some(true),
         };
-        let absent = self
-            .absent
-            .iter()
-            .map(|mark| text::clean(mark).into_owned());
+        let absent = self.absent.map(|marks| {
+            let marks = marks.iter().map(|mark| text::clean(mark).into_owned());
+            marks.filter(|mark| !mark.is_empty()).collect()
+        });
         let table = table::build(rows, &values)?;
         let mut parents = BTreeSet::from([BY_SOURCE, EXTRA].map(ToString::to_string));
         for field in &table {
@@ -153,7 +157,7 @@ impl RecordSettings {
             fallback_encoding: self.fallback_encoding.map(encoding).transpose()?,
             calendar: values.calendar,
             thousands_separator: values.thousands_separator,
-            absent: absent.filter(|mark| !mark.is_empty()).collect(),
+            absent,
         };
         let mut fields = rules.stored_fields();
         let in_each_source = (CHANGED_AT.as_str(), "a time in by_source".into());
@@ -246,12 +250,13 @@ impl Rules {
         let text = text.trim_matches(text::is_padding);
         text.is_empty()
             || value_type.is_some() && ValueType::is_blank(text)
-            || !self.absent.is_empty()
-                && self
-                    .absent
+            || match &self.absent {
+                None => text::is_absent_by_default(text),
+                Some(marks) => marks
                     .iter()
                     .map(String::as_str)
-                    .contains(&*text::clean(text))
+                    .contains(&*text::clean(text)),
+            }
     }
 
     pub fn clean_key_part(&self, part: &str) -> String {

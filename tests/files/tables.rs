@@ -36,7 +36,7 @@ fn numbered_columns_are_one_list() {
         );
     }
     let output = dry_run("name,source.url\na,x", &[]).exits(0);
-    assert_mentions(&output.stderr, &["\"source.url\" is not read"]);
+    assert_mentions(&output.stderr, &["not read: \"source.url\""]);
 }
 
 #[test]
@@ -92,14 +92,13 @@ fn a_total_in_the_last_row_is_no_company() {
 }
 
 #[test]
-fn a_point_that_may_separate_thousands_draws_one_remark() {
+fn a_point_that_may_separate_thousands_is_invalid() {
     let settings = [
         ("record.merge.staff.rule", "max"),
         ("record.merge.staff.type", "number"),
     ];
-    let table = "name;abbs;staff\na;;1.25\nb;;1.200\nc;;3.400";
-    let output = dry_run_with(&settings, table, &[]).exits(0);
-    assert_eq!(output.rows()[1]["staff"], 1.2);
-    assert_eq!(output.stderr.lines().count(), 1);
-    assert_mentions(&output.stderr, &["line 3", "decimal point"]);
+    let table = "name;staff\na;1.25\nb;-1.200\nc;0.125\nd;1234.567";
+    let output = dry_run_with(&settings, table, &[]).exits(1);
+    assert_eq!(output.names(), ["a", "c", "d"]);
+    assert_mentions(&output.stderr, &["line 3", "thousands_separator"]);
 }

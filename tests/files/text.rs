@@ -54,8 +54,7 @@ fn every_format_saved_in_every_way_gives_the_same_records() {
             format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes(),
             text.replace('\n', "\r").into_bytes(),
             utf16(&format!("\u{feff}{text}"), u16::to_le_bytes),
-            utf16(&text, u16::to_be_bytes),
-            GB18030.encode(&text).0.into(),
+            utf16(&format!("\u{feff}{text}"), u16::to_be_bytes),
             gzip.finish().unwrap(),
         ] {
             assert_eq!(dry_run(&bytes, &[]).exits(0).rows(), records(), "{text}");
@@ -64,25 +63,24 @@ fn every_format_saved_in_every_way_gives_the_same_records() {
 }
 
 #[test]
-fn a_guessed_charset_is_said_even_late_in_the_file_and_can_be_overruled() {
+fn a_row_that_is_not_utf8_is_bad_until_its_charset_is_named() {
     let late = format!("name\n{}万科\n", "plain ascii name\n".repeat(10_000));
-    let output = dry_run(GB18030.encode(&late).0, &[]).exits(0);
-    assert_eq!(output.rows()[10_000]["name"], "万科");
-    assert_mentions(&output.stderr, &["GB18030"]);
+    let settings = [("record.fallback_encoding", "gbk")];
+    let output = dry_run_with(&settings, GB18030.encode(&late).0, &[]).exits(1);
+    assert_eq!(output.rows().len(), 10_000);
+    assert_mentions(&output.stderr, &["line 10002", "--encoding gb18030"]);
 
-    let western = WINDOWS_1252
-        .encode("name\nMüller GmbH\nSociété Exemple\n")
-        .0;
-    for options in [&[][..], &["--encoding", "latin-1"]] {
-        assert_eq!(
-            dry_run(&western, options).exits(0).rows()[0]["name"],
-            "Müller GmbH"
-        );
+    let western = WINDOWS_1252.encode("name\nMüller GmbH\n").0;
+    let named = dry_run(western, &["--encoding", "latin-1"]).exits(0);
+    assert_eq!(named.names(), ["Müller GmbH"]);
+
+    let header = GB18030.encode("名称\na\n").0;
+    dry_run(header, &["--field", "name=名称"]).is_refused("--encoding");
+    for text in ["name\na\n", "{\"name\": \"a\"}"] {
+        let bare: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        dry_run(&bare, &[]).is_refused("--encoding");
+        assert_eq!(dry_run(bare, &["--encoding", "utf-16le"]).names(), ["a"]);
     }
-    assert_mentions(
-        &dry_run(western, &["--encoding", "utf-8"]).exits(1).stderr,
-        &["line 2"],
-    );
 }
 
 #[test]
@@ -175,10 +173,7 @@ fn nested_objects_are_no_records_and_a_field_that_none_has_is_an_error() {
         "{{\n\"name\": \"a\", \"officers\": [\n{}{{}}\n]}}",
         "{\"name\": \"b\"},\n".repeat(9)
     );
-    assert_eq!(
-        dry_run(&nested, &[]).exits(0).rows(),
-        [json!({"name": "a"})]
-    );
+    assert_eq!(dry_run(&nested, &[]).exits(0).names(), ["a"]);
     assert_mentions(
         &dry_run(&nested, &["--field", "abbs=shrot"]).exits(1).stderr,
         &["shrot"],
@@ -186,7 +181,7 @@ fn nested_objects_are_no_records_and_a_field_that_none_has_is_an_error() {
 }
 
 #[test]
-fn each_charset_is_told_from_the_others() {
+fn each_charset_can_be_named() {
     for (encoding, name) in [
         (encoding_rs::SHIFT_JIS, "株式会社サンプル商事"),
         (encoding_rs::EUC_JP, "株式会社サンプル商事"),
@@ -195,7 +190,10 @@ fn each_charset_is_told_from_the_others() {
         (GB18030, "示例科技股份有限公司"),
         (encoding_rs::WINDOWS_1251, "Общество Пример и партнеры"),
     ] {
-        let output = dry_run(encoding.encode(&format!("name\n{name}\n")).0, &[]);
+        let output = dry_run(
+            encoding.encode(&format!("name\n{name}\n")).0,
+            &["--encoding", encoding.name()],
+        );
         assert_eq!(output.exits(0).names(), [name]);
     }
 }
@@ -204,7 +202,7 @@ fn each_charset_is_told_from_the_others() {
 fn damage_is_reported_in_any_charset_and_a_real_replacement_character_is_not() {
     let rows = GB18030.encode("示例科技股份有限公司\n").0.repeat(2000);
     let content = [b"name\n", &rows[..], b"x\xff\n", &rows].concat();
-    let output = dry_run_with(&[("record.fallback_encoding", "gbk")], content, &[]).exits(1);
+    let output = dry_run(content, &["--encoding", "gbk"]).exits(1);
     assert_eq!(output.names(), ["示例科技股份有限公司"; 4000]);
     assert_mentions(&output.stderr, &["line 2002", "--encoding"]);
     assert_eq!(

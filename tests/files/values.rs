@@ -107,7 +107,7 @@ fn a_date_that_could_mean_something_else_is_invalid() {
             ["31122023", "record.date_formats"],
             ["45047", "record.date_formats"],
             ["2023-05-01 9:05:00", "record.timezone"],
-            ["N/A", "record.absent"],
+            ["None", "record.absent"],
             [999_999, "too small"],
             [-1, "too small"],
             [20_230_501, "%Y%m%d"],
@@ -132,7 +132,7 @@ fn date_formats_come_first_and_apply_once() {
             ["Oct 6, 08", "2008-10-05T16:00:00Z"],
             [20_230_501_120_000_i64, "2023-05-01T04:00:00Z"],
             ["1701011200123", "2023-11-26T15:06:40.123Z"],
-            ["2023-05-01T12:00:00Z", "2023-05-01T04:00:00Z"],
+            ["2023-05-01T12:00:00Z", "2023-05-01T12:00:00Z"],
             [{"$date": "2023-05-01T12:00:00Z"}, "2023-05-01T12:00:00Z"],
         ]),
     );
@@ -168,7 +168,7 @@ fn numbers_are_read_by_their_separator_or_if_they_have_one_meaning() {
             ["1,200 300", "a number"],
             ["9.13101E+17", "a number"],
             ["010 000", "a number"],
-            ["null", "record.absent"],
+            ["NaN", "record.absent"],
         ]),
     );
     for (separator, written, other) in [
@@ -283,7 +283,7 @@ fn an_integer_is_never_rounded() {
     let v = json!([1e30, 0.202_212_166_996_362_7, i64::MIN]);
     assert_eq!(
         output.rows(),
-        [json!({"name": format!("a {long}"), "abbs": [long], "v": v})]
+        [json!({"name": format!("a {long}"), "abbs": [long], "v": v, "extra": {"w": long}})]
     );
     assert_mentions(
         &output.stderr,
@@ -328,7 +328,10 @@ fn an_input_lends_its_mapping_and_a_path_that_matches_nothing_is_named() {
     let message =
         json!({"sent": 1, "data": {"title": "a", "short": null, "other": "x"}}).to_string();
     let output = dry_run_under(settings, &message, &["--input", "site"]).exits(0);
-    assert_eq!(output.rows(), [json!({"name": "a", "source": ["s"]})]);
+    assert_eq!(
+        output.rows(),
+        [json!({"name": "a", "source": ["s"], "extra": {"other": "x"}})]
+    );
     assert_eq!(output.stderr.lines().count(), 1);
     assert_mentions(&output.stderr, &["`sent`", "matched nothing", "@body"]);
 
@@ -368,22 +371,13 @@ fn corrections_come_before_the_type_and_the_pattern() {
         &with("v,1900-01-01,\nv,soon,2030/1/1", DATE),
         json!([["1900/1/1", null], ["soon", "2030-01-01T00:00:00Z"]]),
     );
-    let short = assert_read(&with("v,a,\nv,b\n", city), json!([["b", null]]));
+    let short = read(&with("v,a,\nv,b\n", city), []).exits(2);
     assert_mentions(&short.stderr, &["line 3", "comma"]);
     assert!(!short.stderr.contains("line 2"));
+    let failed = read(&with("v,a,#N/A", city), []).exits(2);
+    assert_mentions(&failed.stderr, &["line 2", "formula"]);
     assert_mentions(
         &read(&with("v,a,b", DATE), []).exits(2).stderr,
         &["line 2", "`to`"],
-    );
-}
-
-#[test]
-fn a_detected_charset_is_shown_with_text_as_it_was_read() {
-    let table = encoding_rs::GB18030
-        .encode("id,name\n1,示例科技股份有限公司\n")
-        .0;
-    assert_mentions(
-        &dry_run(table, &[]).exits(0).stderr,
-        &["\"示例科技股份有限公司\""],
     );
 }

@@ -17,6 +17,9 @@ fn cells_keep_their_meaning_in_both_formats() {
         json!({"name": "Example Two Ltd", "abbs": ["360"], "listed": "2023-05-01T02:30:00Z"}),
     ];
     for file in ["sheets.xlsx", "sheets.xls"] {
+        let by_default = dry_run_with(&settings, fixture(file), &[]).exits(1);
+        assert!(!by_default.stderr.contains("#N/A"), "{by_default:?}");
+        let settings = [&settings[..], &[("record.absent", "[]")]].concat();
         let output = dry_run_with(&settings, fixture(file), &[]).exits(1);
         assert_eq!(output.rows(), expected);
         assert_mentions(
@@ -60,17 +63,36 @@ fn numbers_and_dates_in_cells_do_not_depend_on_how_text_is_read() {
 }
 
 #[test]
-fn a_placeholder_draws_a_warning_and_merged_and_hidden_cells_are_read_as_saved() {
-    let sheet = |name| dry_run(fixture("typed.xlsx"), &["--sheet", name]).exits(0);
+fn a_placeholder_is_refused_and_merged_and_hidden_cells_are_read_as_saved() {
+    let sheet = |name| dry_run(fixture("typed.xlsx"), &["--sheet", name]);
     assert_mentions(
-        &sheet("Placeholder").stderr,
+        &sheet("Placeholder").exits(1).stderr,
         &["line 2", "`name`", "placeholder"],
     );
     let expected = [
         json!({"name": "Example One Ltd", "abbs": ["One"]}),
         json!({"name": "Example Hidden Ltd"}),
     ];
-    assert_eq!(sheet("Merged").rows(), expected);
+    assert_eq!(sheet("Merged").exits(0).rows(), expected);
+}
+
+#[test]
+fn cells_are_read_as_a_spreadsheet_shows_them() {
+    let settings = "[record]\ntimezone = 'UTC'\nmerge.shown = 'newest'";
+    let expected = [
+        json!("500"),
+        json!("20230501"),
+        json!("2023-05-01T10:30:00.250"),
+        json!("1886-05-08"),
+        json!("1900-02-01"),
+        json!("top"),
+        json!(null),
+    ];
+    for file in ["formats.xlsx", "formats.xls"] {
+        let rows = dry_run_under(settings, fixture(file), &[]).exits(0).rows();
+        let shown: Vec<_> = rows.iter().map(|row| row["shown"].clone()).collect();
+        assert_eq!(shown, expected, "{file}");
+    }
 }
 
 fn archive_of(files: &[(&str, &[u8])]) -> Vec<u8> {

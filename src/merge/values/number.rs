@@ -23,7 +23,7 @@ pub fn integer(number: i64) -> RawBson {
     i32::try_from(number).map_or(number.into(), RawBson::from)
 }
 
-/// With no separator set, it reads what can mean only one number. A lone point is a decimal point.
+/// With no separator set, it reads what can mean only one number.
 pub fn read(written: &str, separator: Option<char>) -> Result<RawBson, String> {
     let number = &*in_ascii(written);
     let by_any = || SEPARATORS.iter().find_map(|mark| grouped(number, *mark));
@@ -31,6 +31,8 @@ pub fn read(written: &str, separator: Option<char>) -> Result<RawBson, String> {
         Some(separator) => grouped(number, separator),
         // `1,000` is one or a thousand, depending on the country.
         None if number.matches(SEPARATORS).eq([","]) => None,
+        // So is `1.000`, but not `0.125` or `1.25`.
+        None if number.matches(SEPARATORS).eq(["."]) && grouped(number, '.').is_some() => None,
         None => plain(number).or_else(by_any),
     };
     read.ok_or_else(|| {

@@ -131,6 +131,9 @@ fn epoch(number: f64, purpose: Use) -> Result<i64, String> {
         Some(format) => &format!(
             "may be a date or a Unix time; if it is a date, add \"{format}\" to record.date_formats"
         ),
+        _ if nearly_spells_a_date(number as i64) => {
+            "looks like the digits of a date, and not like a Unix time; send a day such as 2023-05-01"
+        }
         _ if is_date && size < 1e6 => {
             "is too small for a Unix time; send a year, or a spreadsheet's day number, as a day such as 2023-05-01"
         }
@@ -157,6 +160,23 @@ fn spelled_format(number: f64) -> Option<&'static str> {
         _ => return None,
     };
     time_text::by_format(format, &whole.to_string()).map(|_| format)
+}
+
+/// Whether the digits are likelier a date than a Unix time, though they are not a valid one with
+/// the year first: 19980000, 20230230, 99999999 or 31122023.
+fn nearly_spells_a_date(whole: i64) -> bool {
+    // The two digits that have this many pairs to their right.
+    let pair = |place: u32| whole / 100_i64.pow(place) % 100;
+    match whole {
+        1800_0000..2200_0000 | 9999_0000..=9999_9999 => true,
+        100_0000..3200_0000 => (1800..2200).contains(&(whole % 1_0000)) && pair(2) <= 31,
+        // As milliseconds these are in 1976, so each part must be in its range.
+        1900_0000_0000..2101_0000_0000 => {
+            pair(3) <= 12 && pair(2) <= 31 && pair(1) <= 24 && pair(0) < 60
+        }
+        19_000_000_000_000..21_010_000_000_000 => true,
+        _ => false,
+    }
 }
 
 fn unknown_form(time: &str) -> String {

@@ -1,10 +1,11 @@
 //! The forms in which text gives a day or a time.
 
 use anyhow::ensure;
+use itertools::Itertools;
 use jiff::civil::{Date, DateTime, Time, date};
 use jiff::fmt::strtime::{self, BrokenDownTime};
 use jiff::fmt::temporal::Pieces;
-use jiff::tz::{AmbiguousOffset, TimeZone};
+use jiff::tz::{AmbiguousOffset, Offset, TimeZone};
 
 use crate::text;
 
@@ -65,7 +66,7 @@ impl TimeText {
         millis as i64 - i64::from(offset.seconds()) * 1000
     }
 
-    fn of(parts: &BrokenDownTime, time: &str) -> Option<Self> {
+    fn of(parts: &BrokenDownTime) -> Option<Self> {
         let zone = match (parts.timestamp(), parts.offset(), parts.iana_time_zone()) {
             (Some(exact), ..) => {
                 let utc = TimeZone::UTC.to_datetime(exact);
@@ -78,17 +79,76 @@ impl TimeText {
         };
         let day = parts.to_date().ok()?;
         let clock = parts.hour().map(|_| parts.to_time()).transpose().ok()?;
-        // `%Y` also takes two digits, and would read 02/01/24 as the year 24.
-        let has_whole_year =
-            day.year() >= 1000 || time.contains(&format!("{:04}", day.year().abs()));
-        (has_whole_year && day.year() >= 0).then_some(Self { day, clock, zone })
+        (day.year() >= 0).then_some(Self { day, clock, zone })
     }
+}
+
+/// What the format reads at the start of the text, with the rest of the text.
+fn prefix<'a>(format: &str, time: &'a str) -> Option<(BrokenDownTime, &'a str)> {
+    let (parts, length) = BrokenDownTime::parse_prefix(format, time).ok()?;
+    // `%Y` also takes two digits, and would read 02/01/24 as the year 24. Four digits are the year
+    // only if changing them changes it, since the same ones may be in a fraction or an offset.
+    if let Some(year @ 0..1000) = parts.year() {
+        let is_the_year = |(at, _)| {
+            let later = format!("{}2{}", &time[..at], &time[at + 1..]);
+            let read = BrokenDownTime::parse_prefix(format, later);
+            read.is_ok_and(|(parts, _)| parts.year() == Some(year + 2000))
+        };
+        time[..time.floor_char_boundary(length)]
+            .match_indices(&format!("{year:04}"))
+            .find(|found| is_the_year(*found))?;
+    }
+    Some((parts, time.get(length..)?))
+}
+
+/// The letter of each directive in a format, with the literal text that follows it.
+fn directives(format: &str) -> impl Iterator<Item = (char, &str)> {
+    format.split('%').skip(1).filter_map(|piece| {
+        let piece = piece.trim_start_matches(|c: char| c.is_ascii_digit() || "-_^#.:".contains(c));
+        let letter = piece.chars().next()?;
+        Some((letter, &piece[letter.len_utf8()..]))
+    })
+}
+
+/// The zone that a format spells out: `Z`, `GMT`, `UTC`, or an offset after those or the clock.
+fn literal_zone(format: &str) -> Option<TimeZone> {
+    let start = format.split('%').next().map(|literal| (' ', literal));
+    for (letter, literal) in start.into_iter().chain(directives(format)) {
+        let mut words = literal.split(|c: char| !c.is_ascii_alphabetic());
+        let is_utc = words.any(|word| {
+            ["Z", "GMT", "UTC"]
+                .iter()
+                .any(|z| z.eq_ignore_ascii_case(word))
+        });
+        let follows_clock = "MSTRfNpP".contains(letter);
+        if let Some(offset) = literal_offset(literal).filter(|_| is_utc || follows_clock) {
+            return Some(TimeZone::fixed(offset));
+        } else if is_utc {
+            return Some(TimeZone::UTC);
+        }
+    }
+    None
+}
+
+/// As in `+8`, `+0800` or `-03:30`.
+fn literal_offset(literal: &str) -> Option<Offset> {
+    let (before, after) = literal.split_at(literal.find(['+', '-'])? + 1);
+    let digits = after.chars().filter(|c| *c != ':');
+    let digits: String = digits.take_while(char::is_ascii_digit).collect();
+    let number = i32::from(digits.parse::<u16>().ok()?);
+    let minutes = match digits.len() {
+        1 | 2 => number * 60,
+        _ => number / 100 * 60 + number % 100,
+    };
+    let sign = if before.ends_with('-') { -1 } else { 1 };
+    Offset::from_seconds(sign * minutes * 60).ok()
 }
 
 /// Reads the whole text by a `strptime` format.
 pub fn by_format(format: &str, time: &str) -> Option<TimeText> {
-    let parts = strtime::parse(format, time).ok()?;
-    let written = TimeText::of(&parts, time)?;
+    let (parts, _) = prefix(format, time).filter(|(_, rest)| rest.is_empty())?;
+    let mut written = TimeText::of(&parts)?;
+    written.zone = written.zone.or_else(|| literal_zone(format));
     // The parser takes one-digit parts and any year, so a Unix time could pass for a date. Text of
     // digits only must therefore have a likely year, and be exactly what the format would write.
     if parts.timestamp().is_none() && time.bytes().all(|b| b.is_ascii_digit()) {
@@ -100,11 +160,46 @@ pub fn by_format(format: &str, time: &str) -> Option<TimeText> {
     Some(written)
 }
 
+/// Finds a directive that is typed for another, such as `%m` for `%M`, which parses and misreads.
+fn validate_parts(format: &str) -> anyhow::Result<()> {
+    const HINT: &str = "%m is the month, %M the minute, %S the second and %s a Unix time";
+    let parts_of = |(letter, _)| match letter {
+        'Y' | 'y' | 'G' | 'g' => &["year"][..],
+        'm' | 'b' | 'B' | 'h' => &["month"],
+        'd' | 'e' => &["day"],
+        'j' => &["month", "day"],
+        'F' | 'D' => &["year", "month", "day"],
+        'H' | 'I' | 'k' | 'l' => &["hour"],
+        'M' => &["minute"],
+        'S' => &["second"],
+        'R' => &["hour", "minute"],
+        'T' => &["hour", "minute", "second"],
+        's' => &["year", "month", "day", "hour", "minute", "second"],
+        _ => &[],
+    };
+    let parts = directives(format).flat_map(parts_of).copied().collect_vec();
+    for (index, part) in parts.iter().enumerate() {
+        let earlier = &parts[..index];
+        ensure!(!earlier.contains(part), "it gives the {part} twice; {HINT}");
+        let larger = match *part {
+            "minute" => "hour",
+            "second" => "minute",
+            _ => continue,
+        };
+        ensure!(
+            earlier.last() == Some(&larger),
+            "the {part} must follow the {larger}; {HINT}"
+        );
+    }
+    Ok(())
+}
+
 /// Writes a sample time in the format and reads it back. The day must survive, and any hour too.
 pub fn validate_format(format: &str) -> anyhow::Result<()> {
+    validate_parts(format)?;
     let sample = TimeZone::UTC.to_zoned_datetime(date(2023, 11, 25).at(21, 47, 38, 0))?;
     let time = strtime::format(format, &sample)?;
-    let read = TimeText::of(&strtime::parse(format, &time)?, &time);
+    let read = TimeText::of(&strtime::parse(format, &time)?);
     ensure!(
         read.as_ref().is_some_and(|read| read.day == sample.date()),
         "it must give the year, the month and the day, and any time from the hour down, as \
@@ -133,7 +228,7 @@ pub fn built_in(time: &str) -> Option<TimeText> {
         .next()
         .map_or(&**time, |(_, rest)| rest);
     let mut days = prefixes(&DAYS, rest.trim_start_matches([',', ' ']));
-    days.find_map(|(day, rest)| with_clock(TimeText::of(&day, time)?.day, rest))
+    days.find_map(|(day, rest)| with_clock(TimeText::of(&day)?.day, rest))
         .or_else(|| by_format(CTIME, time))
 }
 
@@ -164,8 +259,7 @@ fn prefixes<'a>(
     formats: &'static [&str],
     time: &'a str,
 ) -> impl Iterator<Item = (BrokenDownTime, &'a str)> {
-    formats.iter().filter_map(move |format| {
-        let (parts, length) = BrokenDownTime::parse_prefix(format, time).ok()?;
-        Some((parts, time.get(length..)?))
-    })
+    formats
+        .iter()
+        .filter_map(move |format| prefix(format, time))
 }

@@ -12,7 +12,7 @@ use super::remarks::{Remarks, advice_on_shape};
 use crate::decode::fields::{self, RecordReader};
 use crate::decode::{Dates, Decoder, Envelope, Json, Mapping, is_absent, json};
 use crate::merge::sources::BY_SOURCE;
-use crate::merge::{Field, Reason, Record, Rejection, Rules};
+use crate::merge::{Field, ID, Reason, Record, Rejection, Rules, Update};
 use crate::setting_types::FieldPaths;
 use crate::text;
 use crate::tools::publish::file::{self, Column, Role, Row};
@@ -122,7 +122,7 @@ impl Reader {
             root: self.mapping.root.as_deref(),
             sheet: self.choices.sheet.as_deref(),
             encoding: self.choices.encoding,
-            fallback_encoding: self.worker.rules.fallback_encoding,
+            is_absent: &|text| self.worker.rules.is_absent(text, None),
             max_row_bytes: self.worker.max_bytes,
             remark,
         };
@@ -170,7 +170,8 @@ impl Reader {
         }
         remarks.advise(row.line, &object, &self.columns);
         let mut reader = RecordReader::new(rules, &self.mapping, &|_| None);
-        let records = records(&object, rules, &mut reader, self.default_stamp, &mut |_| {});
+        let on_drop = &mut |_: &str| remarks.left_out += u64::from(rules.extra.is_some());
+        let records = records(&object, rules, &mut reader, self.default_stamp, on_drop);
         let records = records.map_err(|bad| match self.shape_advice(&object) {
             Some(advice) => bad.reason.because(format!("{}; {advice}", bad.detail)),
             None => bad,
@@ -211,15 +212,21 @@ fn records(
     default_stamp: Option<DateTime>,
     on_drop: &mut dyn FnMut(&str),
 ) -> Result<Vec<Record>, Rejection> {
-    if rules.sources.is_on() && object.names().any(|name| name == BY_SOURCE.as_str()) {
+    let is_by_source = |name: &str| name.split('.').next() == Some(BY_SOURCE.as_str());
+    if rules.sources.is_on() && object.names().any(is_by_source) {
         return Err(Reason::Invalid.because(
             "the row has `by_source`, so it is a stored document, and publishing it would credit \
              each of its values to all of its sources; copy documents with mongodump and mongorestore",
         ));
     }
-    let Some(whole) = reader.read(object, on_drop)? else {
+    let Some(mut whole) = reader.read(object, on_drop)? else {
         return Ok(Vec::new());
     };
+    if whole.observed_at.is_none() && object.field(ID.as_str()).is_some() {
+        whole
+            .updates
+            .retain(|update| !is_initial_list(update, object, rules));
+    }
     if whole.observed_at.is_some() || whole.values(rules).next().is_none() {
         let observed_at = whole.observed_at.or(default_stamp);
         return Ok(vec![Record {
@@ -256,6 +263,18 @@ fn records(
         }
     }
     Ok(records.into_values().collect())
+}
+
+/// Whether this is the `[]` with which `abbs` starts in every document. One that was sent has a stamp.
+fn is_initial_list(update: &Update, document: &Json, rules: &Rules) -> bool {
+    let field = &rules.table[update.row];
+    let stamp = field
+        .stamp
+        .as_ref()
+        .and_then(|path| document.at(path.as_str()));
+    field.is_built_in()
+        && update.value.as_array().is_some_and(|list| list.is_empty())
+        && stamp.is_none_or(|stamp| is_absent(stamp, None, rules))
 }
 
 /// mongoexport's canonical form writes 360 as `{"$numberInt": "360"}`.

@@ -5,8 +5,7 @@ use itertools::Itertools;
 
 use crate::decode::tally::{Presence, RECORDS_TO_JUDGE_PATHS, Tally};
 use crate::decode::{Json, Mapping};
-use crate::merge::{Rules, ValueType};
-use crate::text;
+use crate::merge::Rules;
 use crate::tools::publish::file::Column;
 
 /// In each file, only this many skipped values of a field are named. The rest are only counted.
@@ -25,8 +24,10 @@ pub struct Remarks<'a> {
     /// Advice to show if the first row is the only one, since it may be a wrapper around records.
     pub wrapper_advice: Option<String>,
     tally: Tally,
-    /// The indexes of each column and check that have given advice, so that they give it only once.
-    advised: Vec<(usize, usize)>,
+    /// Fields for which `extra` has no room.
+    pub left_out: u64,
+    /// The indexes of the columns that have given advice.
+    advised: Vec<usize>,
 }
 
 impl<'a> Remarks<'a> {
@@ -43,22 +44,22 @@ impl<'a> Remarks<'a> {
             remark,
             rows: 0,
             blocked: 0,
+            left_out: 0,
             wrapper_advice: None,
             tally: Tally::new(mapping),
             advised: Vec::new(),
         }
     }
 
-    /// Points out values that are probably not read as the user meant.
+    /// Points out, once for each column, text that may be a list. Only the user knows whether its
+    /// comma is part of a name.
     pub fn advise(&mut self, line: u64, object: &Json, columns: &[Column]) {
-        for (column_index, column) in columns.iter().enumerate() {
-            for (check_index, check) in CHECKS.iter().enumerate() {
-                if !self.advised.contains(&(column_index, check_index))
-                    && let Some(advice) = check(object, column, self.rules)
-                {
-                    (self.remark)(format!("line {line}: {advice}"));
-                    self.advised.push((column_index, check_index));
-                }
+        for (index, column) in columns.iter().enumerate() {
+            if !self.advised.contains(&index)
+                && let Some(advice) = unsplit_list(object, column, self.rules)
+            {
+                (self.remark)(format!("line {line}: {advice}"));
+                self.advised.push(index);
             }
         }
     }
@@ -96,6 +97,12 @@ impl<'a> Remarks<'a> {
                 ));
             }
         }
+        if self.left_out > 0 {
+            let count = self.left_out;
+            remark(format!(
+                "fields left out, because extra has no room for them: {count}"
+            ));
+        }
         if self.blocked > 0 {
             remark(format!(
                 "rows left out, because the corrections block their names: {}",
@@ -117,11 +124,6 @@ impl<'a> Remarks<'a> {
 const MAX_DEPTH: usize = 4;
 const USUAL_SEPARATORS: [char; 6] = [',', ';', '|', '，', '；', '、'];
 
-type Check = fn(&Json, &Column, &Rules) -> Option<String>;
-
-/// Each gives advice if a column's value is probably not what it is read as.
-const CHECKS: [Check; 4] = [unsplit_list, decimal_point, absent_mark, rounded_code];
-
 fn unsplit_list(object: &Json, column: &Column, rules: &Rules) -> Option<String> {
     if !column.role.is_list() {
         return None;
@@ -131,66 +133,6 @@ fn unsplit_list(object: &Json, column: &Column, rules: &Rules) -> Option<String>
         Some(format!(
             "`{path}` holds '{mark}' and is read as one entry; if it is a list, use --split '{mark}'"
         ))
-    })
-}
-
-/// Finds a number such as `1.200`, whose point may have been meant to separate thousands.
-fn decimal_point(object: &Json, column: &Column, _: &Rules) -> Option<String> {
-    if !matches!(column.value_type, Some(ValueType::Number(None))) {
-        return None;
-    }
-    on_entries(object, column, |text| {
-        let (whole, fraction) = text.trim_start_matches('-').split_once('.')?;
-        let may_be_thousands = whole.len() <= 3 && whole != "0" && fraction.len() == 3;
-        may_be_thousands.then_some(
-            ", and its point is read as a decimal point; see record.thousands_separator".into(),
-        )
-    })
-}
-
-/// Finds text such as `N/A` that would be stored. A field with a type never stores it.
-fn absent_mark(object: &Json, column: &Column, rules: &Rules) -> Option<String> {
-    if column.value_type.is_some() {
-        return None;
-    }
-    on_entries(object, column, |text| {
-        let advice = text::absent_advice(text).filter(|_| !rules.is_absent(text, None))?;
-        Some(format!(", which is read as a value; {advice}"))
-    })
-}
-
-/// Finds text such as `9.13101E+17`, which is how a spreadsheet shows a code of 12 digits or more.
-fn rounded_code(object: &Json, column: &Column, _: &Rules) -> Option<String> {
-    if column.value_type.is_some() {
-        return None;
-    }
-    on_entries(object, column, |text| {
-        let (digits, exponent) = text.split_once('+')?;
-        let digits = digits.strip_suffix(['E', 'e'])?.replace(',', ".");
-        let is_rounded = (1.0..10.0).contains(&digits.parse::<f64>().ok()?)
-            && exponent.parse::<u8>().ok()? >= 11;
-        is_rounded.then_some(
-            ", which looks like a code that a spreadsheet has rounded; save the column as text"
-                .into(),
-        )
-    })
-}
-
-/// The first advice for the column's text, or for an entry of its list. What `advise` returns is
-/// appended to a sentence that quotes the text.
-fn on_entries(
-    object: &Json,
-    column: &Column,
-    advise: impl Fn(&str) -> Option<String>,
-) -> Option<String> {
-    column.titles.iter().find_map(|path| {
-        object.select(path)?.entries().iter().find_map(|entry| {
-            let Json::String(text) = entry else {
-                return None;
-            };
-            let text = text.trim_matches(text::is_padding);
-            advise(text).map(|advice| format!("`{path}` is {:?}{advice}", text::excerpt(text, 60)))
-        })
     })
 }
 

@@ -3,8 +3,7 @@
 use itertools::Itertools;
 
 use crate::decode::{Json, Mapping};
-use crate::merge::sources::BY_SOURCE;
-use crate::merge::{ABBS, NAME, OBSERVED_AT, Rules, ValueType};
+use crate::merge::{NAME, OBSERVED_AT, Rules, ValueType};
 
 /// Where one field is: a column of a table, or a path in a JSON object.
 pub struct Column {
@@ -21,13 +20,11 @@ pub enum Role {
     /// Text, or a list of one.
     Name,
     List,
-    /// `abbs`: a list, with a warning if a table has no column for it.
-    ShortNames,
 }
 
 impl Role {
     pub fn is_list(self) -> bool {
-        matches!(self, Self::List | Self::ShortNames)
+        self == Self::List
     }
 }
 
@@ -79,10 +76,10 @@ pub fn columns(rules: &Rules, mapping: &Mapping, required: &[&str]) -> Vec<Colum
         columns.push(column(field, paths, role, None));
     }
     for (field, paths) in rules.table.iter().zip(&mapping.table) {
-        let role = match field.path.as_str() {
-            ABBS => Role::ShortNames,
-            _ if field.is_list() => Role::List,
-            _ => Role::Text,
+        let role = if field.is_list() {
+            Role::List
+        } else {
+            Role::Text
         };
         let value_type = field.value_type.clone();
         columns.push(column(field.path.as_str(), paths, role, value_type));
@@ -92,10 +89,5 @@ pub fn columns(rules: &Rules, mapping: &Mapping, required: &[&str]) -> Vec<Colum
     }
     let paths = &mapping.observed_at;
     columns.push(column(OBSERVED_AT, paths, Role::Text, time()));
-    // A table keeps only the columns listed here, and a row with `by_source` must be refused.
-    if rules.sources.is_on() {
-        let name = BY_SOURCE.as_str();
-        columns.push(column(name, &[name.into()], Role::Text, None));
-    }
     columns
 }

@@ -5,14 +5,12 @@ use std::io;
 use std::path::Path;
 
 use anyhow::{anyhow, ensure};
-use itertools::Itertools;
 
 use super::{Column, Options, Row, objects};
 use crate::decode::Json;
 use crate::merge::{Correction, Corrections, Rules};
 
 const MAX_ROW_BYTES: usize = 64 << 10;
-const MAX_LINES_NAMED: usize = 20;
 
 /// Any row that cannot be read is an error, since leaving it out would let a wrong name back in.
 pub fn read(path: &Path, rules: &Rules) -> anyhow::Result<Corrections> {
@@ -21,7 +19,7 @@ pub fn read(path: &Path, rules: &Rules) -> anyhow::Result<Corrections> {
         root: None,
         sheet: None,
         encoding: None,
-        fallback_encoding: rules.fallback_encoding,
+        is_absent: &|_| false,
         max_row_bytes: MAX_ROW_BYTES,
         remark: &|remark| tracing::info!(file = %path.display(), "{remark}"),
     };
@@ -31,30 +29,7 @@ pub fn read(path: &Path, rules: &Rules) -> anyhow::Result<Corrections> {
         metadata.len() > 0 || !metadata.is_file(),
         "the file is empty; it needs at least the header field,from,to"
     );
-    let corrections = Corrections::new(objects(input, &options)?.map(correction), rules)?;
-    if let Some(doubt) = short_rows(&corrections) {
-        tracing::warn!(file = %path.display(), "{doubt}");
-    }
-    Ok(corrections)
-}
-
-/// Names the rows that lack their third cell, if any do. Such a row blocks or removes, though its
-/// author may have meant a rename.
-pub fn short_rows(corrections: &Corrections) -> Option<String> {
-    let lines = Some(corrections.short_rows()).filter(|lines| !lines.is_empty())?;
-    let mut named = lines
-        .iter()
-        .take(MAX_LINES_NAMED)
-        .map(|line| format!("line {line}"));
-    let more = match lines.len().saturating_sub(MAX_LINES_NAMED) {
-        0 => String::new(),
-        count => format!(" and {count} more"),
-    };
-    Some(format!(
-        "{}{more}: the correction has no cell for `to`, so it blocks or removes; if that is meant, \
-         end the row with a comma",
-        named.join(", ")
-    ))
+    Corrections::new(objects(input, &options)?.map(correction), rules)
 }
 
 fn correction(row: io::Result<Row<Json>>) -> anyhow::Result<Correction> {

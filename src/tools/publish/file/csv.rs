@@ -12,7 +12,7 @@ use itertools::Itertools;
 use super::header::{self, Header, MAX_TITLE_ROWS};
 use super::lines::Lines;
 use super::table::{self, Cell, Kind};
-use super::{Objects, Options, Row, row_text};
+use super::{Objects, Options, Row, decode, row_text};
 use crate::merge::{Reason, Rejection};
 
 const DELIMITERS: [char; 4] = [',', '\t', ';', '|'];
@@ -22,6 +22,7 @@ const NO_DELIMITER: char = '\0';
 pub fn read<'a>(
     input: impl Read + 'a,
     sample: &str,
+    is_valid_text: bool,
     options: &'a Options,
 ) -> anyhow::Result<Objects<'a>> {
     let (mut candidates, mut shapes) = (Vec::new(), Vec::new());
@@ -38,9 +39,15 @@ pub fn read<'a>(
     }
     let chosen = header::choose(&candidates, options.columns).context("there is no header row")?;
     let (header, (delimiter, width)) = (&candidates[chosen], shapes[chosen]);
+    let is_damage = |c| c == '\0' || c == char::REPLACEMENT_CHARACTER && !is_valid_text;
     ensure!(
-        !header.titles.iter().any(|title| title.text.contains('\0')),
-        "this is not a text file in a known charset; see --encoding"
+        !header
+            .titles
+            .iter()
+            .any(|title| title.text.contains(is_damage)),
+        "line {}: the header has bytes that do not fit the charset; {}",
+        header.line,
+        decode::ADVICE
     );
 
     let below = sample_rows(sample, delimiter).filter(|row| row.line > header.line);

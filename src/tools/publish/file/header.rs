@@ -18,7 +18,7 @@ pub struct Header {
 
 /// Normalizes a title for comparison, ignoring case, character width and word separators.
 pub fn normalize(title: &str) -> String {
-    text::clean(&text::fold_width(title))
+    text::clean_name(&text::fold_width(title))
         .to_lowercase()
         .replace([' ', '-', '_'], "")
 }

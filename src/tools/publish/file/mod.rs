@@ -13,9 +13,9 @@ mod table;
 mod unsupported;
 pub mod workbook;
 
-use std::io::{self, Cursor, Read};
+use std::io::{self, Cursor, Read, Seek};
 
-use anyhow::bail;
+use anyhow::{Context, bail};
 use encoding_rs::Encoding;
 use flate2::read::MultiGzDecoder;
 
@@ -43,7 +43,7 @@ fn read<'a>(
 ) -> anyhow::Result<Objects<'a>> {
     let (magic, input) = peek(input, MAGIC_BYTES)?;
     let input: Box<dyn Read> = if magic.starts_with(GZIP_MAGIC) {
-        Box::new(MultiGzDecoder::new(input))
+        Box::new(gunzip(input)?)
     } else {
         Box::new(input)
     };
@@ -69,8 +69,12 @@ fn read<'a>(
     }
     ignore(options.sheet, "--sheet", "a workbook");
 
-    let (sample, input) = peek(decode::to_utf8(input, options)?, SAMPLE_BYTES)?;
+    let (sample, input) = peek(decode::to_utf8(input, options.encoding)?, SAMPLE_BYTES)?;
+    let is_valid = str::from_utf8(&sample).map_or_else(|bad| bad.error_len().is_none(), |_| true);
     let sample = String::from_utf8_lossy(&sample);
+    if sample.chars().take(2).any(|c| c == '\0') {
+        bail!("the file starts with a NUL byte; {}", decode::ADVICE);
+    }
     if let Some(layout) = json::layout(&sample, options.root.is_some()) {
         let rows = json::read(input, layout, options);
         return Ok(requiring(options.columns, rows));
@@ -78,7 +82,21 @@ fn read<'a>(
         bail!(what);
     }
     ignore(options.root, "--root", "JSON");
-    csv::read(input, &sample, options)
+    csv::read(input, &sample, is_valid, options)
+}
+
+/// Inflates the file twice, since its checksum comes last and a damaged record must not be
+/// published. The input may be a pipe, so it is copied first.
+fn gunzip(mut input: impl Read) -> anyhow::Result<impl Read + 'static> {
+    const MAX_BYTES_IN_MEMORY: usize = 8 << 20;
+    let mut copy = tempfile::spooled_tempfile(MAX_BYTES_IN_MEMORY);
+    io::copy(&mut input, &mut copy)
+        .context("cannot copy the compressed file to the temporary folder (TMPDIR) to check it")?;
+    copy.rewind()?;
+    io::copy(&mut MultiGzDecoder::new(&mut copy), &mut io::sink())
+        .context("the gzip file is damaged, so none of it is read")?;
+    copy.rewind()?;
+    Ok(MultiGzDecoder::new(copy))
 }
 
 /// Ends with an error if no row had a field that was asked for, which is then likely misspelt.
@@ -108,9 +126,10 @@ pub struct Options<'a> {
     pub root: Option<&'a str>,
     pub sheet: Option<&'a str>,
     pub encoding: Option<&'static Encoding>,
-    pub fallback_encoding: Option<&'static Encoding>,
+    /// Whether a workbook's error, such as `#N/A`, stands for no value. If not, its row is bad.
+    pub is_absent: &'a dyn Fn(&str) -> bool,
     pub max_row_bytes: usize,
-    /// Called with each guess or warning that the user should see.
+    /// Called with each remark that the user should see.
     pub remark: &'a dyn Fn(String),
 }
 
@@ -154,8 +173,10 @@ fn too_large(max_bytes: usize) -> Rejection {
 
 fn row_text(bytes: &[u8]) -> Result<&str, Rejection> {
     str::from_utf8(bytes).map_err(|_| {
-        Reason::Malformed
-            .because("the row has bytes that do not fit the file's charset; see --encoding")
+        let advice = decode::ADVICE;
+        Reason::Malformed.because(format!(
+            "the row has bytes that do not fit the charset; {advice}"
+        ))
     })
 }
 

@@ -1,5 +1,6 @@
 //! Makes an object of each row below a header, whether the rows come from text or a workbook.
 
+use std::collections::HashSet;
 use std::io;
 
 use anyhow::{bail, ensure};
@@ -11,7 +12,8 @@ use super::columns::{Column, Role};
 use super::header::{Header, normalize};
 use super::{Objects, Options, Row, lists};
 use crate::decode::Json;
-use crate::merge::{Reason, Rejection, ValueType};
+use crate::merge::sources::BY_SOURCE;
+use crate::merge::{ID, Reason, Rejection, ValueType};
 use crate::text;
 
 /// A wanted title that the header has.
@@ -22,7 +24,6 @@ struct Found<'a> {
     named: Option<u32>,
     /// The columns `title[0]`, `title[1]` and so on.
     numbered: Vec<u32>,
-    is_warned_of: bool,
 }
 
 /// A row's cells, with its width or the reason why that does not fit the header. The reason is kept
@@ -38,6 +39,8 @@ pub fn objects<'a>(
     for column in options.columns {
         found.extend(locate(column, header, options)?);
     }
+    name_unread_columns(header, &found, options);
+    let marks = marks_of_an_export(header);
     let (header_line, titles) = (header.line, normalized_cells(&header.titles).collect_vec());
     let rows = rows.filter_ok(move |row| row.line > header_line);
     let rows = rows.map(move |row| {
@@ -57,15 +60,50 @@ pub fn objects<'a>(
                 return Err(io::Error::other(why));
             }
         }
-        let content = content.and_then(|(cells, width)| {
-            for warning in found.iter_mut().filter_map(|field| field.warning(&cells)) {
-                (options.remark)(format!("line {line}: {warning}"));
-            }
-            object(&cells, width?, &found)
-        });
+        let content =
+            content.and_then(|(cells, width)| object(&cells, width?, &found, &marks, options));
         Ok(Some(Row { line, content }))
     });
     Ok(Box::new(without_total(rows.flatten_ok(), options.columns)))
+}
+
+/// A table's further columns are often notes or sums, so unlike JSON's they are not forwarded.
+fn name_unread_columns(header: &Header, found: &[Found], options: &Options) {
+    let read: HashSet<u32> = found.iter().flat_map(Found::columns).collect();
+    let unread = header
+        .titles
+        .iter()
+        .filter(|title| !read.contains(&title.column));
+    let unread = unread.map(|title| format!("{:?}", title.text)).join(", ");
+    if !unread.is_empty() && has_companies(options) {
+        (options.remark)(format!(
+            "columns that are not read: {}; to read one, give it a rule in record.merge, or name \
+             it as in --field abbs=COLUMN",
+            text::excerpt(&unread, 2000)
+        ));
+    }
+}
+
+/// A corrections file is the only kind with no name column, and takes no flags.
+fn has_companies(options: &Options) -> bool {
+    options
+        .columns
+        .iter()
+        .any(|column| column.role == Role::Name)
+}
+
+/// The fields by which a stored document is recognized, if the header has them whole or flattened.
+fn marks_of_an_export(header: &Header) -> Vec<&'static str> {
+    let (id, by_source) = (ID.as_str(), BY_SOURCE.as_str());
+    let mut marks = Vec::new();
+    // Exactly, since `ID` is any table's title.
+    if header.titles.iter().any(|title| *title.text == *id) {
+        marks.push(id);
+    }
+    if header.has(by_source) || header.parts_of(by_source).next().is_some() {
+        marks.push(by_source);
+    }
+    marks
 }
 
 /// Rejects a last row that looks like a report's totals. In any other row, `Total` is a company.
@@ -116,31 +154,16 @@ fn locate<'a>(
             column,
             named: named.first().copied(),
             numbered: header.numbered(title),
-            is_warned_of: false,
         });
     }
-    if found.is_empty() {
-        let missing = format!("no column is called {}", column.quoted());
-        let mut parts = column
-            .titles
-            .iter()
-            .flat_map(|title| header.parts_of(title));
-        if column.is_required {
-            // These flags do not apply to a corrections file, the only kind with no name column.
-            let remedy = if options.columns.iter().any(|c| c.role == Role::Name) {
-                "; choose one with --field FIELD=COLUMN"
-            } else {
-                ""
-            };
-            bail!("{missing}; the columns are {}{remedy}", header.listing());
-        } else if let Some((part, _)) = parts.next() {
-            let part = text::excerpt(&part.text, 100);
-            (options.remark)(format!("{missing}, and {part:?} is not read; see --field"));
-        } else if column.role == Role::ShortNames {
-            (options.remark)(format!(
-                "{missing}, so no short names are read; choose one with --field abbs=COLUMN"
-            ));
-        }
+    if found.is_empty() && column.is_required {
+        let remedy = if has_companies(options) {
+            "; choose one with --field FIELD=COLUMN"
+        } else {
+            ""
+        };
+        let (missing, listing) = (column.quoted(), header.listing());
+        bail!("no column is called {missing}; the columns are {listing}{remedy}");
     }
     Ok(found)
 }
@@ -151,12 +174,23 @@ fn normalized_cells(cells: &[Cell]) -> impl Iterator<Item = String> {
 }
 
 /// A row that ends before a column has no such field.
-fn object(cells: &[Cell], width: usize, found: &[Found]) -> Result<Json, Rejection> {
+fn object(
+    cells: &[Cell],
+    width: usize,
+    found: &[Found],
+    marks: &[&str],
+    options: &Options,
+) -> Result<Json, Rejection> {
     let mut object: Vec<(Box<str>, Json)> = Vec::with_capacity(found.len());
     for field in found {
         let is_there = field.columns().any(|column| (column as usize) < width);
         if is_there && object.iter().all(|(title, _)| **title != *field.title) {
-            object.push((field.title.into(), field.read(cells)?));
+            object.push((field.title.into(), field.read(cells, options)?));
+        }
+    }
+    for &mark in marks {
+        if object.iter().all(|(title, _)| **title != *mark) {
+            object.push((mark.into(), Json::Null));
         }
     }
     Ok(Json::Object(object.into()))
@@ -172,31 +206,19 @@ impl Found<'_> {
         self.named.iter().chain(&self.numbered).copied()
     }
 
-    /// Warns, once for each column, of a name or list that is a formula with the result 0.
-    fn warning(&mut self, cells: &[Cell]) -> Option<String> {
-        if self.is_warned_of || self.column.role == Role::Text {
-            return None;
-        }
-        let is_zero =
-            |column| cell_at(cells, column).is_some_and(|c| c.kind == Kind::FormulaOfZero);
-        let has_zero = self.columns().any(is_zero);
-        self.is_warned_of = has_zero;
-        has_zero.then(|| {
-            format!(
-                "`{}` is a formula whose saved result is 0, which may be a placeholder; open the \
-                 workbook, recalculate it and save it again",
-                self.title
-            )
-        })
-    }
-
-    fn read(&self, cells: &[Cell]) -> Result<Json, Rejection> {
+    fn read(&self, cells: &[Cell], options: &Options) -> Result<Json, Rejection> {
         let title = self.title;
         let value_at = |column: u32| {
             let Cell { text, kind, .. } = cell_at(cells, column)?;
+            let bad =
+                |fault: Fault| Err(Reason::Invalid.because(format!("`{title}` ({text}) {fault}")));
             Some(match (kind, &self.column.value_type) {
-                (Kind::Bad(fault), _) => {
-                    Err(Reason::Invalid.because(format!("`{title}` ({text}) {fault}")))
+                (Kind::Bad(Fault::Formula), _) if (options.is_absent)(text) => {
+                    Ok(Json::from(&**text))
+                }
+                (Kind::Bad(fault), _) => bad(*fault),
+                (Kind::FormulaOfZero, _) if self.column.role != Role::Text => {
+                    bad(Fault::Placeholder)
                 }
                 (Kind::Date, Some(ValueType::Date(_))) => Ok(json!({"$date": text}).into()),
                 (Kind::Fraction, Some(ValueType::Number(_))) => {
@@ -250,6 +272,10 @@ pub enum Fault {
     NotCalculated,
     #[error("is a number of over 15 digits, which a workbook rounds; enter it as text")]
     Rounded,
+    #[error("is a formula saved with a placeholder; open the workbook, recalculate and save it")]
+    Placeholder,
+    #[error("is formatted as a date, and is no day of the years 1 to 9999; enter it again")]
+    NoDate,
 }
 
 impl Cell {

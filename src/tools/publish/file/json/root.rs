@@ -7,7 +7,7 @@ use super::scanner::Scanner;
 use crate::decode::json;
 use crate::merge::{Reason, Rejection};
 use crate::text;
-use crate::tools::publish::file::Row;
+use crate::tools::publish::file::{Row, decode};
 
 const MAX_LISTING_BYTES: usize = 300;
 
@@ -115,7 +115,10 @@ impl<'a, R: Read> Walker<'a, R> {
             level.listing += &format!("{:?}, ", text::excerpt(name, MAX_LISTING_BYTES));
         }
         let name = if level.takes_all() { "*" } else { name };
-        let rest = level.path.and_then(|path| path.strip_prefix(name));
+        let rest = level.path.and_then(|path| {
+            path.strip_prefix(name)
+                .or_else(|| path.strip_prefix(&*text::clean_name(name)))
+        });
         match (rest, level.phase) {
             (Some(""), Phase::Searching) => self.enter(None),
             (Some(""), _) if level.takes_all() => self.enter(None),
@@ -173,7 +176,11 @@ impl<'a, R: Read> Walker<'a, R> {
         }
         let there = if level.is_object {
             let listing = level.listing.trim_end_matches([',', ' ']);
-            format!("the fields are [{listing}]")
+            if listing.contains(char::REPLACEMENT_CHARACTER) {
+                format!("the fields are [{listing}]; {}", decode::ADVICE)
+            } else {
+                format!("the fields are [{listing}]")
+            }
         } else {
             "an array is there, whose entries take a number or *".into()
         };

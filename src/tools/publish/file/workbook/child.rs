@@ -5,13 +5,15 @@ use std::io::{self, BufWriter, Cursor, Read, Seek, Write};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use calamine::{
-    Ods, OdsError, Reader, SheetType, SheetVisible, Xls, XlsError, XlsOptions, Xlsx, XlsxError,
+    Data, Dimensions, Ods, OdsError, Reader, SheetType, SheetVisible, Xls, XlsError, XlsOptions,
+    Xlsx, XlsxError,
 };
 use itertools::Itertools;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use zip::ZipArchive;
 
+use super::rewrite;
 use super::sheet::RowSender;
 use crate::text;
 use crate::tools::publish::file::header;
@@ -31,6 +33,10 @@ pub fn run(request: &Request) -> anyhow::Result<()> {
     let mut bytes = Vec::new();
     io::stdin().read_to_end(&mut bytes)?;
     bytes.shrink_to_fit();
+    if !bytes.starts_with(ZIP_MAGIC) {
+        // If this fails, calamine says what is wrong with the file.
+        let _ = rewrite::xls(&mut bytes);
+    }
     let mut out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
     let mut send = |item| {
         serde_json::to_writer(&mut out, &item)?;
@@ -87,7 +93,10 @@ fn read<'a>(
     sink: Sink,
 ) -> anyhow::Result<Option<(Archive<'a>, usize)>> {
     if !bytes.starts_with(ZIP_MAGIC) {
-        return read_loaded(open_xls(bytes)?, request, sink).map(|()| None);
+        let merged = |workbook: &Xls<_>, name: &str| {
+            workbook.merge_cells_by_sheet_name(name).unwrap_or_default()
+        };
+        return read_loaded(open_xls(bytes)?, merged, request, sink).map(|()| None);
     }
     let mut archive = ZipArchive::new(Cursor::new(bytes)).context(DAMAGED)?;
     validate_size(&mut archive)?;
@@ -95,9 +104,13 @@ fn read<'a>(
     if has("xl/workbook.bin") {
         bail!("this is an .xlsb file; save the sheet as .xlsx or CSV");
     } else if has("[Content_Types].xml") || has("xl/workbook.xml") {
-        read_xlsx(bytes, request, sink)?;
+        read_xlsx(&rewrite::xlsx(bytes).context(DAMAGED)?, request, sink)?;
     } else if has("mimetype") && has("content.xml") {
-        read_loaded(open_ods(bytes)?, request, sink)?;
+        match rewrite::ods(bytes) {
+            Ok(plain) => read_loaded(open_ods(&plain)?, |_, _| Vec::new(), request, sink)?,
+            // A password makes the content unreadable too, and calamine says so.
+            Err(error) => return open_ods(bytes).and(Err(error.context(DAMAGED))),
+        }
     } else {
         return only_file(&archive).map(|index| Some((archive, index)));
     }
@@ -159,8 +172,9 @@ fn only_file(archive: &Archive) -> anyhow::Result<usize> {
 fn read_xlsx(bytes: &[u8], request: &Request, sink: Sink) -> anyhow::Result<()> {
     let mut workbook = Xlsx::new(Cursor::new(bytes)).context(DAMAGED)?;
     let name = choose_sheet(workbook.sheets_metadata(), request, sink)?;
+    let merged = workbook.merge_cells_by_sheet_name(&name).context(DAMAGED)?;
     let mut cells = workbook.worksheet_cells_reader(&name).context(DAMAGED)?;
-    let mut rows = RowSender::new(sink, request.max_row_bytes);
+    let mut rows = RowSender::new(sink, request.max_row_bytes, merged);
     while let Some(cell) = cells.next_cell_with_formula_metadata().context(DAMAGED)? {
         rows.add(cell.pos, &cell.value.into(), cell.formula.is_some())?;
     }
@@ -168,17 +182,25 @@ fn read_xlsx(bytes: &[u8], request: &Request, sink: Sink) -> anyhow::Result<()> 
 }
 
 /// Reads an .xls or .ods workbook, which calamine has loaded whole.
-fn read_loaded<R: Read + Seek>(
-    mut workbook: impl Reader<R>,
+fn read_loaded<R: Read + Seek, W: Reader<R>>(
+    mut workbook: W,
+    merged: impl Fn(&W, &str) -> Vec<Dimensions>,
     request: &Request,
     sink: Sink,
 ) -> anyhow::Result<()> {
     let name = choose_sheet(workbook.sheets_metadata(), request, sink)?;
     let range = workbook.worksheet_range(&name).ok().context(DAMAGED)?;
     let (top, left) = range.start().unwrap_or_default();
-    let mut rows = RowSender::new(sink, request.max_row_bytes);
+    // Only a 0 can be a placeholder, and a copy of the formulas takes memory.
+    let is_zero = |(_, _, value): (_, _, &Data)| matches!(value, Data::Float(0.0) | Data::Int(0));
+    let has_zero = range.used_cells().any(is_zero);
+    let formulas = has_zero.then(|| workbook.worksheet_formula(&name).ok());
+    let formulas = formulas.flatten().unwrap_or_default();
+    let mut rows = RowSender::new(sink, request.max_row_bytes, merged(&workbook, &name));
     for (row, column, value) in range.used_cells() {
-        rows.add((top + row as u32, left + column as u32), value, false)?;
+        let place = (top + row as u32, left + column as u32);
+        let is_formula = formulas.get_value(place).is_some_and(|f| !f.is_empty());
+        rows.add(place, value, is_formula)?;
     }
     rows.end_row()
 }

@@ -5,6 +5,7 @@
 //! system limits. That also contains its panics on damaged files.
 
 pub mod child;
+mod rewrite;
 mod sheet;
 
 use std::io::{self, BufRead, BufReader, Read};

@@ -1,7 +1,11 @@
 //! Turns the cells of a sheet into rows, with the text that a CSV file would hold.
 
+use std::cmp::Reverse;
+
 use anyhow::ensure;
-use calamine::{Data, ExcelDateTime};
+use calamine::{Data, Dimensions, ExcelDateTime, ExcelDateTimeType};
+use jiff::SignedDuration;
+use jiff::civil::{self, DateTime, Time};
 
 use super::child::{Item, Sink};
 use crate::tools::publish::file::table::{Cell, Fault, Kind};
@@ -17,16 +21,22 @@ pub struct RowSender<'a> {
     index: u32,
     cells: Vec<Cell>,
     bytes: usize,
+    /// The merged areas that start below this row, the nearest last.
+    merged_below: Vec<Dimensions>,
+    merged_here: Vec<Dimensions>,
 }
 
 impl<'a> RowSender<'a> {
-    pub fn new(sink: Sink<'a>, max_bytes: usize) -> Self {
+    pub fn new(sink: Sink<'a>, max_bytes: usize, mut merged: Vec<Dimensions>) -> Self {
+        merged.sort_by_key(|area| Reverse(area.start));
         Self {
             sink,
             max_bytes,
             index: 0,
             cells: Vec::new(),
             bytes: 0,
+            merged_below: merged,
+            merged_here: Vec::new(),
         }
     }
 
@@ -43,6 +53,15 @@ impl<'a> RowSender<'a> {
         if row > self.index {
             self.end_row()?;
             self.index = row;
+            self.merged_here.retain(|area| area.end.0 >= row);
+        }
+        while let Some(area) = self.merged_below.pop_if(|area| area.start.0 <= row) {
+            self.merged_here.push(area);
+        }
+        // A merged cell hides what the others in its area held before.
+        let hides = |area: &Dimensions| area.contains(row, column) && area.start != (row, column);
+        if self.merged_here.iter().any(hides) {
+            return Ok(());
         }
         let (text, kind) = read(value, is_formula);
         if let Some(cell) = Cell::new(column, &text, kind).filter(|_| self.fits()) {
@@ -86,14 +105,34 @@ fn read(value: &Data, is_formula: bool) -> (String, Kind) {
 
 /// ISO 8601 with no offset, since a workbook has no time zone. Midnight gives the date alone.
 fn date(time: &ExcelDateTime) -> (String, Kind) {
-    let (year, month, day, hour, minute, second, milli) = time.to_ymd_hms_milli();
-    let date = format!("{year:04}-{month:02}-{day:02}");
-    let clock = format!("{hour:02}:{minute:02}:{second:02}");
-    match (hour, minute, second, milli) {
-        _ if time.is_duration() => (time.as_f64().to_string(), Kind::Fraction),
-        _ if time.as_f64() < 1.0 => (clock, Kind::Text),
-        (0, 0, 0, 0) => (date, Kind::Date),
-        (.., 0) => (format!("{date}T{clock}"), Kind::Date),
-        _ => (format!("{date}T{clock}.{milli:03}"), Kind::Date),
+    let days = time.as_f64();
+    if time.is_duration() {
+        return (days.to_string(), Kind::Fraction);
     }
+    match moment(time) {
+        None => (days.to_string(), Kind::Bad(Fault::NoDate)),
+        Some(moment) if (0.0..1.0).contains(&days) => (format!("{:.0}", moment.time()), Kind::Text),
+        Some(moment) if moment.time() == Time::midnight() => {
+            (moment.date().to_string(), Kind::Date)
+        }
+        Some(moment) if moment.millisecond() == 0 => (moment.to_string(), Kind::Date),
+        Some(moment) => (format!("{moment:.3}"), Kind::Date),
+    }
+}
+
+/// calamine's own conversion turns a day outside 1900 to 9999 into the nearest one inside.
+fn moment(time: &ExcelDateTime) -> Option<DateTime> {
+    const DAY_MILLIS: f64 = 86_400_000.0;
+    let days = time.as_f64();
+    let epoch = if *time == ExcelDateTime::new(days, ExcelDateTimeType::DateTime, true) {
+        civil::date(1904, 1, 1)
+    } else if (1.0..60.0).contains(&days) {
+        // Excel counts a 29 February 1900.
+        civil::date(1899, 12, 31)
+    } else {
+        civil::date(1899, 12, 30)
+    };
+    let since = SignedDuration::from_millis((days * DAY_MILLIS).round() as i64);
+    let moment = epoch.at(0, 0, 0, 0).checked_add(since).ok()?;
+    (moment.year() >= 1).then_some(moment)
 }
