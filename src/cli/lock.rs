@@ -199,7 +199,7 @@ pub async fn exclusively<T>(
 ) -> anyhow::Result<T> {
     // The wait below exceeds the TTL, so a rerun outlasts the lease of a job that was killed.
     const TTL: Duration = Duration::from_secs(15);
-    let claim = Claim::of_this_process(format!("company-worker/{name}"), TTL);
+    let claim = Claim::of_this_process(format!("{}{name}", lock::OWN_PREFIX), TTL);
     let guard = obtain(
         Locks::new(&settings.mongo),
         claim,

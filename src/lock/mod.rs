@@ -29,6 +29,8 @@ use crate::mongo::{self, DUPLICATE_KEY, DefaultCollation, Mongo, MongoConfig, Ve
 pub const DEFAULT_TTL: Duration = Duration::from_secs(30);
 pub const TTLS: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_hours(24);
 pub const MAX_TEXT_BYTES: usize = 256;
+/// How the names of the locks of our own commands start.
+pub const OWN_PREFIX: &str = "company-worker/";
 
 const KEY: [&str; 1] = ["name"];
 const DEADLINE: Duration = Duration::from_secs(8);

@@ -1,10 +1,12 @@
 //! `/lock`, `/renew`, `/unlock` and `/locks`, as `docs/openapi.json` describes them.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::extract::{Request, State};
-use axum::http::{StatusCode, header};
+use axum::http::uri::Authority;
+use axum::http::{HeaderValue, StatusCode, header};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
@@ -165,6 +167,11 @@ async fn authorize(
             let why = "set http.token: the lock routes are closed while listening beyond loopback";
             ApiError::new(StatusCode::FORBIDDEN, why).into_response()
         }
+        None if may_be_web_page(&request) => {
+            let why =
+                "set http.token: without it, a request must have no Origin, and a loopback Host";
+            ApiError::new(StatusCode::FORBIDDEN, why).into_response()
+        }
         Some(token) if !bool::from(bearer(&request).ct_eq(token.expose_secret().as_bytes())) => {
             let error = ApiError::new(
                 StatusCode::UNAUTHORIZED,
@@ -174,6 +181,20 @@ async fn authorize(
         }
         _ => next.run(request).await,
     }
+}
+
+/// A browser sends `Origin` to another site, and a name that was rebound to loopback shows in `Host`.
+fn may_be_web_page(request: &Request) -> bool {
+    let is_loopback = |host: &HeaderValue| {
+        let Ok(authority) = Authority::try_from(host.as_bytes()) else {
+            return false;
+        };
+        let host = authority.host().trim_matches(['[', ']']);
+        host.eq_ignore_ascii_case("localhost")
+            || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    };
+    let headers = request.headers();
+    headers.contains_key(header::ORIGIN) || !headers.get_all(header::HOST).iter().all(is_loopback)
 }
 
 fn bearer(request: &Request) -> &[u8] {

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use crate::lock::{self, MAX_TEXT_BYTES};
+use crate::lock::{self, MAX_TEXT_BYTES, OWN_PREFIX};
 
 const MAX_BODY_BYTES: usize = 4096;
 const BODY_DEADLINE: Duration = Duration::from_secs(10);
@@ -20,7 +20,7 @@ const BODY_DEADLINE: Duration = Duration::from_secs(10);
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Acquire {
-    pub name: Text,
+    pub name: Name,
     pub token: Option<Text>,
     pub owner: Option<Text>,
     pub ttl_ms: Option<u64>,
@@ -30,7 +30,7 @@ pub struct Acquire {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Renew {
-    pub name: Text,
+    pub name: Name,
     pub token: Text,
     pub ttl_ms: Option<u64>,
 }
@@ -38,11 +38,28 @@ pub struct Renew {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Release {
-    pub name: Text,
+    pub name: Name,
     pub token: Text,
 }
 
-/// A name, an owner or a token.
+#[derive(Deserialize)]
+#[serde(try_from = "Text")]
+pub struct Name(pub String);
+
+impl TryFrom<Text> for Name {
+    type Error = String;
+
+    fn try_from(Text(name): Text) -> Result<Self, String> {
+        if name.starts_with(OWN_PREFIX) {
+            return Err(format!(
+                "names that start with {OWN_PREFIX} are the worker's own"
+            ));
+        }
+        Ok(Self(name))
+    }
+}
+
+/// An owner or a token.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
 pub struct Text(pub String);
