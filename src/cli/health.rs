@@ -3,9 +3,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Context;
+use itertools::Itertools;
 use serde_json::json;
 
-use super::output::Format;
+use super::output::{Format, printable};
 use super::success_if;
 use crate::settings::Settings;
 
@@ -16,7 +17,7 @@ pub fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
     let mut address = settings
         .http
         .listen
-        .context("http.listen is empty, so there is nothing to ask")?;
+        .context("http.listen is off, so there is nothing to ask")?;
     if address.ip().is_unspecified() {
         address.set_ip(if address.is_ipv4() {
             Ipv4Addr::LOCALHOST.into()
@@ -37,7 +38,7 @@ pub fn run(format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
     let detail = response.body_mut().read_to_string()?;
     format.report(
         json!({"ready": ready, "detail": detail.trim()}),
-        detail.trim(),
+        detail.trim().lines().map(printable).join("\n"),
     )?;
     Ok(success_if(ready))
 }

@@ -102,7 +102,7 @@ pub async fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
     } else if args.dry_run {
         let names = Mapping::identity(&settings.rules);
         let mut print =
-            |message: EncodedRecord| output::line(names.to_json(&message.record, Dates::Text));
+            |message: EncodedRecord| output::json_line(names.to_json(&message.record, Dates::Text));
         return Ok(exit_code(read_files(&args, &reader, &mut print)?));
     }
 

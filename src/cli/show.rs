@@ -1,18 +1,22 @@
+use std::fmt;
 use std::pin::pin;
 use std::process::ExitCode;
 
 use anyhow::{Context, anyhow};
 use futures_util::TryStreamExt;
-use itertools::Itertools;
-use serde_json::json;
+use mongodb::bson::raw::CStr;
+use mongodb::bson::{RawDocument, RawDocumentBuf};
 
 use super::Usage;
-use super::output::{Format, printable};
+use super::output::{Format, Printable};
 use super::why::Why;
 use crate::merge::sources::BY_SOURCE;
 use crate::merge::{NAME, Rules};
 use crate::settings::Settings;
+use crate::store::Json;
 use crate::tools::repair::scan;
+
+const MAX_NAME_WIDTH: usize = 60;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -44,29 +48,37 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         .into_iter()
         .map(|part| rules.clean_key_part(&part))
         .collect();
+    let mut found = pin!(scan::whole(&store, store.key_filter(&key)).await?);
+    let company = found.try_next().await?;
+    let company = company.with_context(|| missing(&key, rules))?;
     if args.why {
-        let mut found = pin!(scan::whole(&store, store.key_filter(&key)).await?);
-        let company = found.try_next().await?;
-        let why = Why::new(&company.with_context(|| missing(&key, rules))?, rules);
-        args.format.report(json!(why), why.describe())?;
-        return Ok(ExitCode::SUCCESS);
+        let why = Why::new(&company, rules);
+        args.format
+            .report(&why, fmt::from_fn(|out| why.describe(out)))?;
+    } else {
+        let is_shown = |name: &CStr| name != BY_SOURCE || !rules.sources.is_on();
+        let shown = company.iter().flatten().filter(|(name, _)| is_shown(name));
+        let shown = RawDocumentBuf::from_iter(shown);
+        let text = fmt::from_fn(|out| describe(&shown, out));
+        args.format.report(Json((&shown).into()), text)?;
     }
-
-    let company = store.find(&key).await?;
-    let mut company = company.with_context(|| missing(&key, rules))?;
-    if let Some(fields) = company.as_object_mut().filter(|_| rules.sources.is_on()) {
-        fields.shift_remove(BY_SOURCE.as_str());
-    }
-    let fields = company.as_object().into_iter().flatten();
-    let width = fields
-        .clone()
-        .map(|(field, _)| field.chars().count())
-        .fold(7, usize::max);
-    let text = fields
-        .map(|(field, value)| printable(&format!("{field:<width$} {value}")))
-        .join("\n");
-    args.format.report(company, text)?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn describe(company: &RawDocument, out: &mut fmt::Formatter) -> fmt::Result {
+    let fields = || company.iter().flatten();
+    let widths = fields().map(|(name, _)| name.as_str().chars().count());
+    let width = widths.fold(7, usize::max).min(MAX_NAME_WIDTH);
+    for (place, (name, value)) in fields().enumerate() {
+        let start = if place == 0 { "" } else { "\n" };
+        let (name, value) = (name.as_str(), Json(value));
+        write!(
+            out,
+            "{start}{}",
+            Printable(format_args!("{name:<width$} {value}"))
+        )?;
+    }
+    Ok(())
 }
 
 fn missing(key: &[String], rules: &Rules) -> String {

@@ -1,19 +1,19 @@
 //! `show --why`: what each source has said about each field of one company.
 
-use std::collections::BTreeSet;
+use std::fmt;
 
 use indexmap::IndexMap;
 use itertools::Itertools;
-use mongodb::bson::{Bson, DateTime, RawBsonRef, RawDocument};
-use serde::Serialize;
+use mongodb::bson::{DateTime, RawArray, RawBson, RawBsonRef, RawDocument};
+use serde::{Serialize, Serializer};
 use serde_json::Value;
 
-use super::output::printable_lines;
+use super::output::Printable;
 use crate::merge::document::View;
 use crate::merge::order::Ordered;
 use crate::merge::sources::{CHANGED_AT, OTHER, Subdocument, values_of};
 use crate::merge::{Field, Rules, SourceValue, pinned};
-use crate::store::to_json;
+use crate::store::Json;
 use crate::tools::repair::key_of;
 
 #[derive(Serialize)]
@@ -24,7 +24,7 @@ pub struct Why {
 
 #[derive(Serialize)]
 struct Explained {
-    value: Value,
+    value: Shown,
     rule: String,
     /// The preferred source that supplies the value.
     pinned_by: Option<String>,
@@ -34,7 +34,7 @@ struct Explained {
 #[derive(Serialize)]
 struct OfSource {
     source: String,
-    value: Value,
+    value: Shown,
     observed_at: Option<String>,
     /// When any of the source's values for this company last changed.
     changed_at: Option<String>,
@@ -42,12 +42,27 @@ struct OfSource {
     used: bool,
 }
 
-fn json(value: Option<RawBsonRef>) -> Value {
-    to_json(
-        value
-            .and_then(|v| Bson::try_from(v).ok())
-            .unwrap_or_default(),
-    )
+/// A stored value, or null.
+struct Shown(RawBson);
+
+impl Shown {
+    fn new(value: Option<RawBsonRef>) -> Self {
+        Self(value.map_or(RawBson::Null, Into::into))
+    }
+
+    fn json(&self) -> Json<'_> {
+        Json(self.0.as_raw_bson_ref())
+    }
+
+    fn is_empty(&self) -> bool {
+        self.0 == RawBson::Null || self.0.as_array().is_some_and(RawArray::is_empty)
+    }
+}
+
+impl Serialize for Shown {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        self.json().serialize(out)
+    }
 }
 
 fn time(time: Option<DateTime>) -> Option<String> {
@@ -73,7 +88,7 @@ impl Why {
             .filter(|field| field.is_remembered())
         {
             let explained = explain(&view, field, &subdocuments);
-            if !explained.value.is_null() || !explained.sources.is_empty() {
+            if explained.value.0 != RawBson::Null || !explained.sources.is_empty() {
                 fields.insert(field.path.to_string(), explained);
             }
         }
@@ -81,16 +96,17 @@ impl Why {
         Self { key, fields }
     }
 
-    pub fn describe(&self) -> String {
+    pub fn describe(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let all = self.fields.values().flat_map(|field| &field.sources);
         let width = all.map(|row| row.source.chars().count()).max().unwrap_or(0);
-        let mut lines = vec![self.key.iter().join(", ")];
+        write!(out, "{}", Printable(self.key.iter().join(", ")))?;
+        let mut line = |text: fmt::Arguments| write!(out, "\n{}", Printable(text));
         for (name, field) in &self.fields {
             let reason = match &field.pinned_by {
                 Some(source) => format!("prefers {source}"),
                 None => field.rule.clone(),
             };
-            lines.push(format!("{name}  {}  ({reason})", field.value));
+            line(format_args!("{name}  {}  ({reason})", field.value.json()))?;
             for row in &field.sources {
                 let (mark, source) = (if row.used { '*' } else { ' ' }, &row.source);
                 let when = match (&row.observed_at, &row.changed_at) {
@@ -98,15 +114,18 @@ impl Why {
                     (None, Some(time)) => format!("  source last changed {time}"),
                     (None, None) => String::new(),
                 };
-                lines.push(format!("  {mark} {source:<width$}  {}{when}", row.value));
+                line(format_args!(
+                    "  {mark} {source:<width$}  {}{when}",
+                    row.value.json()
+                ))?;
             }
-            let has_value = !field.value.is_null() && field.value != Value::Array(Vec::new());
-            if has_value && !field.sources.iter().any(|row| row.used) {
-                lines
-                    .push("  * no source holds this value, so it may have been set by hand".into());
+            if !field.value.is_empty() && !field.sources.iter().any(|row| row.used) {
+                line(format_args!(
+                    "  * no source holds this value, so it may have been set by hand"
+                ))?;
             }
         }
-        printable_lines(&lines)
+        Ok(())
     }
 }
 
@@ -118,7 +137,8 @@ fn explain(company: &View, field: &Field, subdocuments: &[Subdocument]) -> Expla
         .get()
         .into_iter()
         .flat_map(|value| field.entries(value));
-    let entries: BTreeSet<_> = entries.map(Ordered).collect();
+    let mut entries: Vec<_> = entries.map(Ordered).collect();
+    entries.sort_unstable();
     let mut sources = Vec::new();
     for (subdocument, SourceValue { value, .. }) in subdocuments.iter().zip(&values) {
         let Some(its_value) = value.get() else {
@@ -127,13 +147,13 @@ fn explain(company: &View, field: &Field, subdocuments: &[Subdocument]) -> Expla
         let used = if field.rule.takes_list() && pin.is_none() {
             field
                 .entries(its_value)
-                .any(|entry| entries.contains(&Ordered(entry)))
+                .any(|entry| entries.binary_search(&Ordered(entry)).is_ok())
         } else {
             !value.differs(&stored)
         };
         sources.push(OfSource {
             source: subdocument.name.into(),
-            value: json(Some(its_value)),
+            value: Shown::new(Some(its_value)),
             observed_at: time(value.stamp),
             changed_at: time(
                 subdocument
@@ -145,7 +165,7 @@ fn explain(company: &View, field: &Field, subdocuments: &[Subdocument]) -> Expla
         });
     }
     Explained {
-        value: json(stored.get()),
+        value: Shown::new(stored.get()),
         rule: field.rule.name(),
         pinned_by: pin.and_then(|pin| Some(pin.source?.name.clone())),
         sources,

@@ -6,6 +6,7 @@ mod classify;
 mod collection;
 mod diagnosis;
 mod facts;
+mod json;
 mod patch;
 mod plan;
 mod probe;
@@ -14,11 +15,11 @@ mod upsert;
 mod validator;
 
 use mongodb::bson::{Bson, Document, doc};
-use serde_json::{Value, json};
 
 pub use batch::{Batch, Outcome, Report, Rest, Run, RunReport, Statements};
 pub use classify::{Class, Failure, is_outage, is_overload};
 pub use collection::{CollectionInfo, Obstacle};
+pub use json::{Json, to_json};
 pub use read::{Read, SIZE};
 
 use crate::merge::{Key, Rules};
@@ -54,13 +55,6 @@ impl Store {
         )?)
     }
 
-    pub async fn find(&self, key: &[String]) -> Result<Option<Value>, Error> {
-        let command = doc! {"find": self.name(), "filter": self.key_filter(key), "limit": 1};
-        let command = self.default_collation().await?.make_simple(command);
-        let found = self.mongo.list(command, WRITE_DEADLINE).await?.pop();
-        Ok(found.map(|document| to_json(document.into())))
-    }
-
     pub async fn default_collation(&self) -> Result<DefaultCollation, Error> {
         self.mongo
             .default_collation(self.name(), WRITE_DEADLINE)
@@ -79,34 +73,5 @@ impl Store {
             (field.clone(), doc! {"$in": parts}.into())
         };
         self.rules.key.iter().enumerate().map(any_of).collect()
-    }
-}
-
-/// Extended JSON, with dates that a person can read. A subdocument that would pass for a date or
-/// another type is wrapped in `$literal`.
-pub fn to_json(value: Bson) -> Value {
-    match value {
-        Bson::Document(fields) => {
-            let marks = [
-                "$date",
-                "$oid",
-                "$numberInt",
-                "$numberLong",
-                "$numberDouble",
-                "$numberDecimal",
-            ];
-            let is_look_alike = marks.iter().any(|mark| fields.contains_key(mark));
-            let fields: Value = fields.into_iter().map(|(f, v)| (f, to_json(v))).collect();
-            if is_look_alike {
-                json!({"$literal": fields})
-            } else {
-                fields
-            }
-        }
-        Bson::Array(entries) => entries.into_iter().map(to_json).collect(),
-        Bson::DateTime(time) if let Ok(text) = time.try_to_rfc3339_string() => {
-            json!({"$date": text})
-        }
-        other => serde_json::to_value(other).unwrap_or_default(),
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use itertools::Itertools;
-use mongodb::bson::{Bson, RawArrayBuf, RawBsonRef, RawDocument, RawDocumentBuf};
+use mongodb::bson::{RawArrayBuf, RawBsonRef, RawDocument, RawDocumentBuf};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -93,18 +93,17 @@ fn size(value: RawBsonRef) -> usize {
 pub fn brief(value: RawBsonRef) -> Value {
     let mut room = MAX_BYTES;
     let mut fits = |bytes| room.checked_sub(bytes).map(|left| room = left).is_some();
-    let whole = |value: RawBsonRef| to_json(Bson::try_from(value).unwrap_or_default());
     match value {
-        _ if size(value) <= MAX_BYTES => whole(value),
+        _ if size(value) <= MAX_BYTES => to_json(value),
         RawBsonRef::String(long) => text::excerpt(long, MAX_BYTES).into(),
         RawBsonRef::Array(_) => {
             let first = entries(value).take_while(|entry| fits(size(*entry)));
-            first.map(whole).chain([MORE.into()]).collect()
+            first.map(to_json).chain([MORE.into()]).collect()
         }
         RawBsonRef::Document(fields) => {
             let fields = fields.iter().flatten();
             let small = fields.filter(|(name, value)| fits(name.len() + size(*value)));
-            whole((&RawDocumentBuf::from_iter(small)).into())
+            to_json((&RawDocumentBuf::from_iter(small)).into())
         }
         _ => MORE.into(),
     }
