@@ -10,7 +10,9 @@ x-worker: &worker
     COMPANY_WORKER__AMQP__URL: amqp://${RABBITMQ_USER:-worker}:${RABBITMQ_PASSWORD:-change-me}@rabbitmq
     COMPANY_WORKER__AMQP__MANAGEMENT_URL: http://rabbitmq:15672
     COMPANY_WORKER__MONGO__URL: mongodb://${MONGODB_USER:-worker}:${MONGODB_PASSWORD:-change-me}@mongodb
-    COMPANY_WORKER__WORKER__CONSUMERS: ${WORKER_CONSUMERS:-1}
+    COMPANY_WORKER_CONFIG: /settings/company-worker.toml
+    # Blank leaves these to the settings file.
+    COMPANY_WORKER__WORKER__CONSUMERS: ${WORKER_CONSUMERS:-}
     COMPANY_WORKER__HTTP__TOKEN: ${LOCK_TOKEN:-}
 
 services:
@@ -24,8 +26,11 @@ services:
     ports: ["127.0.0.1::8080"]
     # A replica stays under 256 MiB. The rest is for a command that is run beside it.
     mem_limit: 384m
-    # For large messages and the temporary files of dedupe. A tmpfs would count as memory.
-    volumes: [/tmp]
+    volumes:
+      # The whole folder, because an editor replaces a file, which a mount of that file would miss.
+      - ./deploy/compose:/settings:ro
+      # For large messages and the temporary files of dedupe. A tmpfs would count as memory.
+      - /tmp
     depends_on:
       rabbitmq: {condition: service_healthy}
       mongodb: {condition: service_healthy}
@@ -79,6 +84,7 @@ services:
     depends_on:
       worker: {condition: service_healthy}
     volumes:
+      - ./deploy/compose:/settings:ro
       - ./examples:/examples:ro
     entrypoint: [sh, -ec]
     command:

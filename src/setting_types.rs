@@ -44,7 +44,7 @@ pub fn within<T: PartialOrd + Display>(key: &str, value: T, min: T, max: T) -> a
     Ok(())
 }
 
-/// Blank means unset, which is what a compose file passes for an unset variable.
+/// Blank means unset.
 pub fn optional<'de, D: Deserializer<'de>, T: From<String>>(
     input: D,
 ) -> Result<Option<T>, D::Error> {

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail};
-use config::{Config, ConfigError, Environment, File, FileFormat};
+use config::{Config, ConfigError, Environment, File, FileFormat, Map};
 use indexmap::IndexMap;
 use itertools::Itertools;
 use serde::Deserialize;
@@ -51,7 +51,10 @@ pub struct Settings {
 
 impl Settings {
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
-        let sections = load_layers(file)?;
+        let variables = environment()?;
+        let record = format!("{ENV_PREFIX}__RECORD__");
+        let has_settings = file.is_some() || variables.keys().any(|name| name.starts_with(&record));
+        let sections = load_layers(file, variables)?;
         let fields = sections.record.fields.clone();
         let corrections_file = sections.record.corrections_file.clone();
         let rules = sections.record.validate()?;
@@ -64,7 +67,7 @@ impl Settings {
             worker: sections.worker.validate()?,
             mapping,
             rules,
-            has_settings: file.is_some() || has_record_variable(),
+            has_settings,
             corrections_file,
             http: sections.http.validate()?,
             log: sections.log,
@@ -113,44 +116,71 @@ impl Settings {
 
 const ENV_PREFIX: &str = "COMPANY_WORKER";
 
+/// The settings that name a file.
+const PATHS: [&str; 8] = [
+    "amqp.url_file",
+    "amqp.management_url_file",
+    "amqp.ca_file",
+    "amqp.cert_file",
+    "amqp.key_file",
+    "mongo.url_file",
+    "record.corrections_file",
+    "http.token_file",
+];
+
+/// Our variables, by their names in upper case. A blank one counts as unset, since that is what
+/// Compose passes for a variable that the user never set.
+fn environment() -> anyhow::Result<Map<String, String>> {
+    let mut variables = Map::new();
+    for (name, value) in std::env::vars_os() {
+        let name = name.to_string_lossy().to_uppercase();
+        if !name.starts_with(&format!("{ENV_PREFIX}__")) {
+            continue;
+        }
+        let value = value.to_str();
+        let value = value.with_context(|| format!("{name} is not UTF-8"))?;
+        let is_separator = name.ends_with("__THOUSANDS_SEPARATOR") && value == " ";
+        if !value.trim().is_empty() || is_separator {
+            variables.insert(name, value.to_owned());
+        }
+    }
+    // A variable for a whole section would silently override those for its keys, or they it.
+    for name in variables.keys() {
+        let prefix = format!("{name}__");
+        if variables.keys().any(|other| other.starts_with(&prefix)) {
+            bail!("{name} names a section, not a key");
+        }
+    }
+    Ok(variables)
+}
+
 /// The environment overrides the file, which overrides the defaults.
-fn load_layers(file: Option<&Path>) -> anyhow::Result<Sections> {
-    validate_environment()?;
+fn load_layers(file: Option<&Path>, variables: Map<String, String>) -> anyhow::Result<Sections> {
+    let explain = |error| anyhow!(without_values(&error));
     let mut layers = Config::builder();
     if let Some(path) = file {
-        let text = read_text(path)?;
-        layers = layers.add_source(File::from_str(&text, FileFormat::Toml));
+        layers = layers.add_source(parse_file(&read_text(path)?, path).map_err(explain)?);
     }
+    let environment = Environment::with_prefix(ENV_PREFIX).separator("__");
     layers
-        .add_source(Environment::with_prefix(ENV_PREFIX).separator("__"))
+        .add_source(environment.source(Some(variables)))
         .build()
         .and_then(Config::try_deserialize)
-        .map_err(|error| anyhow!(without_values(&error)))
+        .map_err(explain)
 }
 
-fn has_record_variable() -> bool {
-    std::env::vars_os().any(|(name, value)| {
-        let name = name.to_string_lossy().to_uppercase();
-        name.starts_with(&format!("{ENV_PREFIX}__RECORD__"))
-            && !value.to_string_lossy().trim().is_empty()
-    })
-}
-
-/// Rejects a variable that names a whole section when others set keys in it, since one would
-/// silently override the other.
-fn validate_environment() -> anyhow::Result<()> {
-    let names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().to_uppercase());
-    let ours: Vec<_> = names
-        .filter(|name| name.starts_with(&format!("{ENV_PREFIX}__")))
-        .collect();
-    let is_section = |name: &&String| {
-        ours.iter()
-            .any(|other| other.starts_with(&format!("{name}__")))
-    };
-    match ours.iter().find(is_section) {
-        Some(name) => bail!("{name} names a section, not a key"),
-        None => Ok(()),
+/// A relative path in the file is relative to that file.
+fn parse_file(text: &str, path: &Path) -> Result<Config, ConfigError> {
+    let toml = Config::builder().add_source(File::from_str(text, FileFormat::Toml));
+    let (as_written, mut resolved) = (toml.build_cloned()?, toml);
+    for key in PATHS {
+        if let (Ok(named), Some(folder)) = (as_written.get_string(key), path.parent())
+            && !named.trim().is_empty()
+        {
+            resolved = resolved.set_override(key, folder.join(named).to_string_lossy().as_ref())?;
+        }
     }
+    resolved.build()
 }
 
 /// The error's text without the line or value that the parser quotes, which may hold a password.
@@ -181,7 +211,7 @@ mod tests {
     fn load(toml: &str) -> anyhow::Result<Sections> {
         let file = tempfile::NamedTempFile::new()?;
         std::fs::write(&file, toml)?;
-        load_layers(Some(file.path()))
+        load_layers(Some(file.path()), Map::new())
     }
 
     #[test]
@@ -206,6 +236,8 @@ mod tests {
             let keys = known.split('`').skip(1).step_by(2);
             for key in keys.filter(|key| !["fields", "merge"].contains(key)) {
                 assert!(section.contains(&format!("# {key} = ")), "{name}.{key}");
+                let is_path = PATHS.contains(&format!("{name}.{key}").as_str());
+                assert_eq!(is_path, key.ends_with("_file"), "{name}.{key}");
             }
         }
     }

@@ -26,6 +26,7 @@ spec:
         - name: worker
           image: company-worker
           env:
+            - {name: COMPANY_WORKER_CONFIG, value: /settings/company-worker.toml}
             - {name: COMPANY_WORKER__AMQP__URL_FILE, value: /secrets/amqp-url}
             - {name: COMPANY_WORKER__MONGO__URL_FILE, value: /secrets/mongo-url}
             - {name: COMPANY_WORKER__HTTP__TOKEN_FILE, value: /secrets/http-token}
@@ -35,6 +36,7 @@ spec:
             httpGet: {path: /healthz, port: http}
             timeoutSeconds: 5
           # Readiness routes only lock calls, which work while RabbitMQ is down and /readyz fails.
+          # A replica with new rules is not ready until the old ones stop, so /readyz would stall a rollout.
           readinessProbe:
             httpGet: {path: /healthz, port: http}
             periodSeconds: 5
@@ -55,10 +57,13 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: secrets, mountPath: /secrets, readOnly: true}
+            - {name: settings, mountPath: /settings, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: secrets
           secret: {secretName: company-worker, defaultMode: 0440}
+        - name: settings
+          configMap: {name: company-worker}
         # For large messages, up to worker.max_spool_bytes, and the temporary files of dedupe.
         - name: tmp
           emptyDir: {sizeLimit: 5Gi}

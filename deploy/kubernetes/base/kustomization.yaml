@@ -4,6 +4,12 @@ resources:
   - deployment.yaml
   - service.yaml
   - disruption-budget.yaml
+# Its name gets a hash of the files, so an edit of either rolls the replicas.
+configMapGenerator:
+  - name: company-worker
+    files:
+      - settings/company-worker.toml
+      - settings/corrections.csv
 labels:
   - pairs:
       app.kubernetes.io/name: company-worker

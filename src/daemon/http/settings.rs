@@ -15,7 +15,7 @@ use crate::setting_types;
 #[derive(Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct HttpSettings {
-    /// The address of the probes, metrics and lock routes. Blank turns them off.
+    /// The address of the probes, metrics and lock routes. `off` or blank turns them off.
     #[serde(deserialize_with = "setting_types::optional")]
     listen: Option<String>,
     /// The bearer token of the lock routes.
@@ -52,8 +52,9 @@ impl HttpSettings {
         };
         let token =
             setting_types::secret("http.token", self.token.as_ref(), self.token_file.as_ref())?;
+        let listen = self.listen.filter(|listen| listen != "off");
         Ok(HttpConfig {
-            listen: self.listen.map(resolve).transpose()?,
+            listen: listen.map(resolve).transpose()?,
             token: Mutex::new(token),
             // A pipe can be read only once.
             token_file: self.token_file.filter(|path| path.is_file()),
@@ -78,7 +79,7 @@ impl HttpConfig {
             return Ok(None);
         };
         let listener = TcpListener::bind(address).await.with_context(|| {
-            format!("cannot listen on {address}; set http.listen to a free address, or to \"\"")
+            format!("cannot listen on {address}; set http.listen to a free address, or to off")
         })?;
         info!(address = %listener.local_addr()?, "listening");
         Ok(Some(listener))
