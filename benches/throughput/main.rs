@@ -195,7 +195,7 @@ async fn rates(rig: &Rig, args: &Args) -> Result<f64> {
 fn comparisons(args: &Args) -> Result<Vec<(Workload, Setup)>> {
     const FIELDS: usize = 200;
     let wide = (
-        Workload::wide(10 * args.messages / FIELDS, FIELDS),
+        Workload::wide(10 * args.messages / FIELDS, FIELDS, false),
         Setup {
             numbered_fields: FIELDS,
             ..Setup::default()

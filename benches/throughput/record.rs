@@ -30,6 +30,9 @@ pub struct Record {
     /// Its document has `by_source`, in which each of its sources has said the same.
     #[serde(skip)]
     pub is_remembered: bool,
+    /// Its details have no rule, so its document has them under `extra`.
+    #[serde(skip)]
+    pub has_extra: bool,
 }
 
 pub fn company(number: usize) -> Record {
@@ -91,9 +94,10 @@ impl Record {
             self.stamp()
                 .map(|time| ("abbs_observed_at".to_owned(), time.into())),
         );
+        let mut details = Document::new();
         for (name, value) in &self.details {
             let (value, stamp) = (serialize_to_bson(value).unwrap_or_default(), self.stamp());
-            document.extend(match (name.as_str(), value) {
+            details.extend(match (name.as_str(), value) {
                 ("contact", Bson::Document(contact)) => {
                     doc! {name: {"email": contact.get("email"), "email_observed_at": stamp}}
                 }
@@ -102,6 +106,10 @@ impl Record {
                 (_, value) => doc! {name: value, format!("{name}_observed_at"): stamp},
             });
         }
+        if self.has_extra {
+            details = doc! {"extra": details};
+        }
+        document.extend(details);
         if self.is_remembered {
             let mut said = document.clone();
             said.remove("name");

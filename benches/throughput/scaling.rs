@@ -98,7 +98,23 @@ pub async fn fields(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
     let cases = Vec::from_iter(ten.iter().map(|w| (w.name.clone(), w, Setup::default())));
     compare(rig, rounds, "optional fields", &cases).await?;
 
-    let wide = [20, 200].map(|fields| (fields, Workload::wide(10 * messages / fields, fields)));
+    let [ruled, extra] = [false, true].map(|has_extra| Workload::wide(messages, 10, has_extra));
+    let setup = Setup {
+        numbered_fields: 10,
+        ..Setup::default()
+    };
+    let cases = [
+        ("under newest".into(), &ruled, setup),
+        ("under extra".into(), &extra, Setup::default()),
+    ];
+    compare(rig, rounds, "ten further fields", &cases).await?;
+
+    let wide = [20, 200].map(|fields| {
+        (
+            fields,
+            Workload::wide(10 * messages / fields, fields, false),
+        )
+    });
     let cases = wide.each_ref().map(|(fields, workload)| {
         let setup = Setup {
             numbered_fields: *fields,

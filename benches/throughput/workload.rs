@@ -110,15 +110,17 @@ impl Workload {
     }
 
     /// A stamped recrawl of records that have `fields` further fields.
-    pub fn wide(count: usize, fields: usize) -> Self {
+    pub fn wide(count: usize, fields: usize, has_extra: bool) -> Self {
         let record = |n, second| Record {
+            has_extra,
             observed_at: jiff::Timestamp::from_second(second).ok(),
             ..company(n).with_numbered_fields(n, fields)
         };
         let known = Vec::from_iter((0..count).map(|n| record(n, 1)));
         let recrawled = (0..count).map(|n| record(n, 2 + n as i64));
         let mut workload = Self::new(&format!("{fields} fields"), &known, recrawled);
-        let last = format!("f{}_observed_at", fields - 1);
+        let parent = if has_extra { "extra." } else { "" };
+        let last = format!("{parent}f{}_observed_at", fields - 1);
         workload.counts = vec![(doc! {last: {"$gt": DateTime::from_millis(1000)}}, count)];
         workload
     }

@@ -174,7 +174,8 @@ fn validator(facts: &Facts) -> Option<Finding> {
         Finding::fail(
             "validator",
             format!("the collection's validator forbids {fields}, so records would be refused"),
-            "allow each with collMod: a stamp as a date, a list as an array, and by_source as an object",
+            "allow each with collMod: a stamp as a date, a list as an array, and by_source and extra as objects; \
+             or set record.extra = false to drop the fields that have no rule",
         )
     })
 }

@@ -3,6 +3,7 @@
 use mongodb::bson::{Bson, Document};
 use regex::Regex;
 
+use crate::merge::extra::EXTRA;
 use crate::merge::sources::BY_SOURCE;
 use crate::merge::{CREATED_AT, Rules, UPDATED_AT};
 
@@ -30,6 +31,9 @@ pub fn forbidden<'a>(options: &Document, rules: &'a Rules) -> Vec<&'a str> {
         if let Some(stamp) = &field.stamp {
             fields.push((stamp.as_str(), Some("date")));
         }
+    }
+    if rules.extra.is_some() {
+        fields.push((EXTRA.as_str(), Some("object")));
     }
     if rules.timestamps {
         fields.extend([CREATED_AT, UPDATED_AT].map(|name| (name.as_str(), Some("date"))));

@@ -78,7 +78,7 @@ fn unseen_characters_keep_nothing_from_matching() {
     corrections.write_all(rows.as_bytes()).unwrap();
     let settings = format!("record.corrections_file = {:?}", corrections.path());
     let file = json!({"\u{feff}list": [
-        {"name ": "O\u{feff}ld Ltd", "ab\u{feff}bs": ["Old\u{a0}Co", "a\u{a0}b"]},
+        {"name ": "O\u{feff}ld\u{a0}Ltd", "ab\u{feff}bs": ["Old\u{a0}Co", "a\u{a0}b"]},
     ]});
     let output = dry_run_under(&settings, file.to_string(), &["--root", "list"]).exits(0);
     assert_eq!(

@@ -17,6 +17,7 @@ mod corrections;
 mod costs;
 mod dead_letters;
 mod dedupe;
+mod defaults;
 mod durability;
 mod forms;
 mod guards;

@@ -1,8 +1,12 @@
 //! Replicas and commands whose rules differ.
 
-use mongodb::bson::{Document, doc};
+use std::time::Duration;
 
-use crate::support::{Process, Scene, assert_mentions, until};
+use mongodb::bson::{Document, doc};
+use nix::sys::signal::Signal;
+use serde_json::json;
+
+use crate::support::{PROMPTLY, Process, Scene, assert_mentions, until, within};
 
 async fn fingerprint(worker: &Process) -> String {
     let (_, metrics) = worker.get("/metrics").await;
@@ -66,25 +70,102 @@ async fn check_and_status_warn_of_other_rules_on_the_least_privileges() {
 }
 
 #[tokio::test]
-async fn a_rewrite_warns_of_a_replica_that_ran_on_its_collection_in_the_last_minute() {
+async fn a_rewrite_changes_nothing_while_a_replica_consumes_with_other_rules() {
     let mut scene = Scene::new().await;
     let (worker, theirs) = replica(&scene).await;
-    worker.stop().await;
+    let untidy = doc! {"name": " a ", "abbs": [], "source": ["site"]};
+    scene.companies().insert_one(&untidy).await.unwrap();
     scene.set("record.sources", "site");
-    let locks = scene.database.collection::<Document>("locks");
-    let age = async |seconds: i32| {
-        let earlier = doc! {"$set": {"seen_at": {"$subtract": ["$$NOW", seconds * 1000]}}};
-        let aged = locks.update_one(doc! {"fingerprint": &theirs}, vec![earlier]);
-        aged.await.unwrap();
-    };
     for command in [&["dedupe", "--apply"][..], &["retract", "site", "--apply"]] {
-        age(55).await;
-        let log = scene.run(command).await.exits(0).stderr;
-        assert_mentions(log.lines().next().unwrap(), &["other rules", &theirs]);
-        age(71).await;
-        assert!(!says(&scene, command).await.contains("other rules"));
+        let log = scene.run(command).await.exits(1).stderr;
+        assert_mentions(&log, &["other rules", &theirs]);
     }
-    age(0).await;
-    scene.set("mongo.collection", "compan");
-    assert!(!says(&scene, &["status"]).await.contains("rules"));
+    assert_eq!(scene.documents().await, [untidy]);
+    worker.stop().await;
+    scene.run(&["dedupe", "--apply"]).await.exits(0);
+    assert_eq!(scene.documents().await[0].get_str("name").unwrap(), "a");
+}
+
+#[tokio::test]
+async fn replicas_with_new_rules_wait_for_the_old_and_then_only_one_set_starts() {
+    let mut scene = Scene::new().await;
+    let first = scene.worker().await;
+    scene.set("record.merge.abbs", "union");
+    let second = scene.spawn(&["run"]);
+    scene.set("record.merge.abbs", "first");
+    let third = scene.spawn(&["run"]);
+    let record = |abb: usize| json!({"name": "a", "abbs": [abb.to_string()]});
+    for waiting in [&second, &third] {
+        waiting.turns_unready("other rules").await;
+    }
+    scene.publish((0..50).map(record)).await;
+    first.acks(50).await;
+    assert_eq!(second.acked().await + third.acked().await, 0);
+
+    first.stop().await;
+    scene.publish([record(50)]).await;
+    let acked = async || [second.acked().await, third.acked().await];
+    within(PROMPTLY, "one of them starts", async || {
+        acked().await != [0, 0]
+    })
+    .await;
+    let (started, waiting) = if second.acked().await == 1 {
+        (second, third)
+    } else {
+        (third, second)
+    };
+    waiting.turns_unready("other rules").await;
+    started.stop().await;
+    waiting.recovers().await;
+    scene.publish([record(51)]).await;
+    waiting.acks(1).await;
+    let abbs = scene.documents().await[0]
+        .get_array("abbs")
+        .unwrap()
+        .clone();
+    assert_eq!((abbs.len(), abbs[0].as_str()), (2, Some("49")));
+}
+
+#[tokio::test]
+async fn a_frozen_replicas_claim_lapses_and_it_then_waits_like_a_new_one() {
+    let mut scene = Scene::new().await;
+    let frozen = scene.worker().await;
+    frozen.signal(Signal::SIGSTOP);
+    scene.set("record.merge.abbs", "union");
+    let new = scene.spawn(&["run"]);
+    within(Duration::from_mins(1), "the new rules start", async || {
+        new.get("/readyz").await.0 == 200
+    })
+    .await;
+    frozen.signal(Signal::SIGCONT);
+    frozen.turns_unready("other rules").await;
+    scene
+        .publish(["x", "y"].map(|abb| json!({"name": "a", "abbs": [abb]})))
+        .await;
+    new.acks(2).await;
+    assert_eq!(
+        scene.documents().await,
+        [doc! {"name": "a", "abbs": ["x", "y"], "source": []}]
+    );
+}
+
+#[tokio::test]
+async fn forgotten_settings_are_refused_and_an_empty_file_means_the_defaults() {
+    let mut scene = Scene::new().await.with("record.merge.abbs", "union");
+    scene.ingest([json!({"name": "a", "abbs": ["x"]})]).await;
+    scene.publish([json!({"name": "a", "abbs": ["y"]})]).await;
+    scene.set("record.merge.abbs", "");
+    for command in [&["run"][..], &["dedupe", "--apply"]] {
+        assert_mentions(
+            &scene.run(command).await.exits(2).stderr,
+            &["settings", "empty file"],
+        );
+    }
+    assert_eq!(scene.depth(&scene.name).await, Some(1));
+
+    let empty = scene.file("empty.toml", "");
+    scene
+        .drain([scene.spawn(&["--config", &empty, "run"]).ready().await])
+        .await;
+    scene.ingest([json!({"name": "a", "abbs": ["z"]})]).await;
 }

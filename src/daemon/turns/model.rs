@@ -16,6 +16,7 @@ use crate::daemon::WorkerSettings;
 use crate::daemon::arrival::{Times, TimesAhead};
 use crate::daemon::roster::CURRENT_FOR;
 use crate::lock::LAPSE;
+use crate::merge::document::NOTHING;
 use crate::merge::tests::rules;
 use crate::merge::{Record, Rules, merge, new_document};
 
@@ -375,7 +376,10 @@ impl World {
         for name in BTreeSet::from_iter(batch.iter().map(|record| &record.key[0])) {
             let records = Vec::from_iter(batch.iter().filter(|record| record.key[0] == *name));
             let document = match self.stored.get(name) {
-                None => new_document(&records, &self.rules, now).unwrap(),
+                None => new_document(&records, &self.rules, now)
+                    .unwrap()
+                    .edits
+                    .apply(&NOTHING),
                 Some(stored) => {
                     let view = self.rules.view(stored);
                     let edits = merge(&view, &records, &self.rules, now).unwrap();
