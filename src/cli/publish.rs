@@ -101,8 +101,9 @@ pub async fn run(args: Args, settings: Settings) -> anyhow::Result<ExitCode> {
         return compare(args, reader, &settings).await;
     } else if args.dry_run {
         let names = Mapping::identity(&settings.rules);
-        let mut print =
-            |message: EncodedRecord| output::json_line(names.to_json(&message.record, Dates::Text));
+        let mut print = |message: EncodedRecord| {
+            output::json_line(names.to_json(&message.record, &settings.rules, Dates::Text))
+        };
         return Ok(exit_code(read_files(&args, &reader, &mut print)?));
     }
 

@@ -3,6 +3,7 @@ use std::process::ExitCode;
 use anyhow::{Context, anyhow, ensure};
 use indicatif::ProgressBar;
 use itertools::Itertools;
+use mongodb::bson::DateTime;
 use serde_json::json;
 
 use super::Usage;
@@ -26,7 +27,7 @@ pub struct Args {
     /// Only this company; with several fields in record.key, repeat it for each
     #[arg(long)]
     name: Vec<String>,
-    /// Only companies in which the source has changed something at this time or later
+    /// Put the source's values back to what they were at this time, by when the worker wrote them
     #[arg(long, value_name = "TIME")]
     since: Option<String>,
     /// Change the collection, keeping a backup
@@ -112,11 +113,16 @@ fn retraction<'a>(args: &Args, rules: &'a Rules) -> anyhow::Result<Retraction<'a
         read.map_err(|why| anyhow!("--since {why}; write it as 2026-03-01T14:00:00Z or 2026-03-01"))
     };
     let since = args.since.as_deref().map(time).transpose()?;
+    let since = since.and_then(|time| time.as_datetime());
+    ensure!(
+        since <= Some(DateTime::now()),
+        "--since is in the future, so nothing has been written since"
+    );
     Ok(Retraction {
         rules,
         source,
         fields: args.fields.clone(),
-        since: since.and_then(|time| time.as_datetime()),
+        since,
     })
 }
 
@@ -135,7 +141,14 @@ fn describe(summary: &Summary, retraction: &Retraction, verb: &str) -> Vec<Strin
     }];
     for (name, field) in &summary.fields {
         let (replaced, removed) = (counted(field.replaced, "value"), field.removed);
-        lines.push(format!("{name}: {replaced} replaced, {removed} removed"));
+        let mut line = format!("{name}: {replaced} replaced, {removed} removed");
+        if retraction.since.is_some() {
+            line += &format!(
+                ", {} restored, {} no longer known",
+                field.restored, field.unknown
+            );
+        }
+        lines.push(line);
         lines.extend(field.samples.iter().map(|change| format!("    {change}")));
     }
     let removed = &summary.companies_removed;

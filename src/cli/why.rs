@@ -10,9 +10,10 @@ use serde_json::Value;
 
 use super::output::Printable;
 use crate::merge::document::View;
+use crate::merge::history::{Before, History, Past};
 use crate::merge::order::Ordered;
-use crate::merge::sources::{CHANGED_AT, OTHER, Subdocument, values_of};
-use crate::merge::{Field, Rules, SourceValue, pinned};
+use crate::merge::sources::{CHANGED_AT, Subdocument, values_of};
+use crate::merge::{Field, Rules, SourceValue, Stamped, pinned};
 use crate::store::Json;
 use crate::tools::repair::key_of;
 
@@ -40,6 +41,17 @@ struct OfSource {
     changed_at: Option<String>,
     /// Whether the company has this value, or an entry of this list.
     used: bool,
+    /// The latest first.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    earlier: Vec<Earlier>,
+}
+
+#[derive(Serialize)]
+struct Earlier {
+    value: Shown,
+    observed_at: Option<String>,
+    /// When the worker wrote the next value.
+    until: Option<String>,
 }
 
 /// A stored value, or null.
@@ -73,13 +85,8 @@ impl Why {
     pub fn new(company: &RawDocument, rules: &Rules) -> Self {
         let view = rules.view(company);
         let mut subdocuments = rules.sources.subdocuments(&view);
-        // Until its first write under `record.sources`, all that a company holds belongs to `other`.
         if rules.sources.is_new_to(&view) {
-            subdocuments.push(Subdocument {
-                name: OTHER,
-                source: None,
-                fields: &view,
-            });
+            subdocuments.push(Subdocument::of_all(&view));
         }
         let mut fields = IndexMap::new();
         let extra = rules.extra_fields_in(&[&view]);
@@ -118,6 +125,10 @@ impl Why {
                     "  {mark} {source:<width$}  {}{when}",
                     row.value.json()
                 ))?;
+                for Earlier { value, until, .. } in &row.earlier {
+                    let (value, until) = (value.json(), until.as_deref().unwrap_or_default());
+                    line(format_args!("    {:<width$}  {value}  until {until}", ""))?;
+                }
             }
             if !field.value.is_empty() && !field.sources.iter().any(|row| row.used) {
                 line(format_args!(
@@ -141,9 +152,10 @@ fn explain(company: &View, field: &Field, subdocuments: &[Subdocument]) -> Expla
     entries.sort_unstable();
     let mut sources = Vec::new();
     for (subdocument, SourceValue { value, .. }) in subdocuments.iter().zip(&values) {
-        let Some(its_value) = value.get() else {
+        if value.value.is_none() && !value.is_unset() {
             continue;
-        };
+        }
+        let its_value = value.get().unwrap_or(RawBsonRef::Null);
         let used = if field.rule.takes_list() && pin.is_none() {
             field
                 .entries(its_value)
@@ -162,6 +174,7 @@ fn explain(company: &View, field: &Field, subdocuments: &[Subdocument]) -> Expla
                     .and_then(RawBsonRef::as_datetime),
             ),
             used,
+            earlier: earlier(field, value, &subdocument.history),
         });
     }
     Explained {
@@ -170,4 +183,21 @@ fn explain(company: &View, field: &Field, subdocuments: &[Subdocument]) -> Expla
         pinned_by: pin.and_then(|pin| Some(pin.source?.name.clone())),
         sources,
     }
+}
+
+fn earlier<'a>(field: &Field, now: &Stamped<'a>, history: &History<'a>) -> Vec<Earlier> {
+    let (path, mut earlier) = (field.path.as_str(), Vec::new());
+    for change in history.changes(path).iter().rev() {
+        if !matches!(change.before, Before::Same)
+            && let Past::Known(past) = history.past(path, now, change.at)
+            && past.value.is_some()
+        {
+            earlier.push(Earlier {
+                value: Shown::new(past.get()),
+                observed_at: time(past.stamp),
+                until: time(Some(change.at)),
+            });
+        }
+    }
+    earlier
 }

@@ -9,7 +9,7 @@ use super::Json;
 use super::json::HUGE_INTEGER;
 use super::mapping::{Mapping, Reach};
 use super::value::{MAX_DEPTH, clean, clean_name, is_absent};
-use crate::merge::extra::{EXTRA, ExtraUpdate, STAMP_SUFFIX, Usage, escape};
+use crate::merge::extra::{EXTRA, ExtraUpdate, STAMP_SUFFIX, Usage, escape, stored_name};
 use crate::merge::{Rules, integer};
 
 /// Holds a value that was sent in place of an object into which a path leads.
@@ -70,7 +70,11 @@ impl Collector<'_> {
                 Reach::Inside if parent.depth < MAX_PARENTS => {
                     let inner = Parent {
                         sent: format!("{sent}."),
-                        stored: format!("{}{}.", parent.stored, stored_name(&name, parent)),
+                        stored: format!(
+                            "{}{}.",
+                            parent.stored,
+                            stored_name(&name, parent.is_stored)
+                        ),
                         depth: parent.depth + 1,
                         is_stored: parent.is_stored,
                     };
@@ -111,21 +115,12 @@ impl Collector<'_> {
         if self.rules.extra.is_none() || self.usage.is_full() {
             return None;
         }
-        let path = format!("{}{}", parent.stored, stored_name(name, parent));
+        let path = format!("{}{}", parent.stored, stored_name(name, parent.is_stored));
         let field = self.rules.extra_field(&path)?;
         let value = convert(value, 0, parent.is_stored);
         self.usage = self.usage.with(&field, None, value.as_raw_bson_ref())?;
         self.updates.insert(path, ExtraUpdate { field, value });
         Some(())
-    }
-}
-
-/// A name that ends like a stamp's is escaped too.
-fn stored_name(name: &str, parent: &Parent) -> String {
-    let name = escape(name, parent.is_stored);
-    match name.strip_suffix(STAMP_SUFFIX) {
-        Some(start) => format!("{start}%5F{}", &STAMP_SUFFIX[1..]),
-        None => name.into(),
     }
 }
 

@@ -8,7 +8,7 @@ use super::json::{HALF_SURROGATE, HUGE_INTEGER};
 use super::mapping::{Mapping, Paths};
 use super::tally::{Presence, Tally};
 use super::value::{FieldReader, is_absent, wrong_type};
-use super::{Json, extra, time};
+use super::{Json, extra, time, unset};
 use crate::merge::Reason::{Invalid, TooLarge};
 use crate::merge::sources::SourceSet;
 use crate::merge::{Key, MAX_KEY_BYTES, NAME, Record, Rejection, Rules, Update, ValueType};
@@ -91,6 +91,7 @@ impl<'a> RecordReader<'a> {
             record.updates.extend(update);
         }
         record.extra = extra::collect(object, rules, mapping, on_drop);
+        unset::read(object, &mut record, rules)?;
         record.add_sources(&mapping.sources);
         record.find_sources(rules);
         self.tally.records += 1;

@@ -4,11 +4,11 @@ use std::collections::HashMap;
 
 use anyhow::{bail, ensure};
 use itertools::Itertools;
-use mongodb::bson::RawBsonRef;
+use mongodb::bson::{RawBson, RawBsonRef};
 use serde_json::{Map, Value, json};
 
 use crate::merge::sources::BY_SOURCE;
-use crate::merge::{CREATED_AT, ID, OBSERVED_AT, Record, Rules, UPDATED_AT, time};
+use crate::merge::{CREATED_AT, ID, OBSERVED_AT, Record, Rules, UNSET, UPDATED_AT, time};
 use crate::setting_types::FieldPaths;
 use crate::text;
 
@@ -66,7 +66,7 @@ impl Mapping {
     fn with_reach(mut self, rules: &Rules) -> Self {
         let mut reach = HashMap::new();
         let stamps = rules.table.iter().filter_map(|field| field.stamp.as_ref());
-        let mut own = vec![ID.as_str(), BY_SOURCE.as_str()];
+        let mut own = vec![UNSET, ID.as_str(), BY_SOURCE.as_str()];
         own.extend(stamps.map(|path| path.as_str()));
         if rules.timestamps {
             own.extend([CREATED_AT.as_str(), UPDATED_AT.as_str()]);
@@ -150,13 +150,16 @@ impl Mapping {
     }
 
     /// The record as a message, with each field at its first path.
-    pub fn to_json(&self, record: &Record, dates: Dates) -> Value {
+    pub fn to_json(&self, record: &Record, rules: &Rules, dates: Dates) -> Value {
         let mut message = Value::Object(Map::new());
         let key = self
             .key
             .iter()
             .zip(record.key.iter().map(|part| part.as_str().into()));
-        let updates = record.updates.iter();
+        let updates = record
+            .updates
+            .iter()
+            .filter(|update| update.value != RawBson::Null);
         let updates =
             updates.map(|update| (&self.table[update.row], update.value.as_raw_bson_ref()));
         let time = record
@@ -165,12 +168,23 @@ impl Mapping {
         for (paths, value) in key.chain(updates).chain(time) {
             put(&mut message, &paths[0], plain_json(value, dates));
         }
-        for update in &record.extra {
+        for update in record
+            .extra
+            .iter()
+            .filter(|update| update.value != RawBson::Null)
+        {
             put(
                 &mut message,
                 update.field.path.as_str(),
                 plain_json(update.value.as_raw_bson_ref(), dates),
             );
+        }
+        let unset = record
+            .values(rules)
+            .filter(|(_, value)| *value == RawBsonRef::Null);
+        let unset = unset.map(|(field, _)| field.path.as_str()).collect_vec();
+        if !unset.is_empty() {
+            message[UNSET] = unset.into();
         }
         message
     }

@@ -9,6 +9,7 @@ mod path;
 pub mod tally;
 mod time;
 mod tree;
+mod unset;
 mod value;
 
 use std::borrow::Cow;

@@ -1,15 +1,17 @@
 //! The merge: what the records of one key do to its document.
 
 use mongodb::bson::oid::ObjectId;
-use mongodb::bson::{DateTime, RawArrayBuf, RawBsonRef};
+use mongodb::bson::{DateTime, RawBsonRef};
 
 use super::document::{NOTHING, Value, View, entries, size};
 use super::extra::{EXTRA, Usage};
-use super::rule::{as_listed, distinct};
+use super::history::{self, History};
+use super::rule::distinct;
 use super::sources::{BY_SOURCE, CHANGED_AT, OTHER, Source};
+use super::target::{Target, write_histories};
 use super::{
-    CREATED_AT, Conflict, Edit, Edits, Field, ID, Record, Rule, Rules, SourceValue, Stamped,
-    UPDATED_AT, derive, resolve,
+    CREATED_AT, Conflict, Edit, Edits, Field, ID, Record, Rule, Rules, SOURCE, SourceValue,
+    Stamped, UPDATED_AT, derive, resolve,
 };
 
 pub struct Merged<'a> {
@@ -18,15 +20,34 @@ pub struct Merged<'a> {
     pub left_out: Vec<&'a Field>,
 }
 
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub now: DateTime,
+    /// The most that the document's histories may take.
+    pub history_bytes: usize,
+    /// Other writers keep changing the document, so the histories are only added to.
+    pub is_contended: bool,
+}
+
+impl From<DateTime> for Options {
+    fn from(now: DateTime) -> Self {
+        Self {
+            now,
+            history_bytes: history::MAX_BYTES,
+            is_contended: false,
+        }
+    }
+}
+
 /// Applies the records in turn to a stored company. The result guards whatever it was computed
 /// from, so it is right for any later state of the document that passes those guards.
 pub fn merge<'a>(
     company: &View<'a>,
     records: &[&'a Record],
     rules: &'a Rules,
-    now: DateTime,
+    options: impl Into<Options>,
 ) -> Result<Merged<'a>, Conflict> {
-    Merge::new(company, Edits::default(), rules, now).run(records)
+    Merge::new(company, Edits::default(), rules, options.into()).run(records)
 }
 
 /// For a company that is not stored yet. Applied to `NOTHING`, the edits give its document.
@@ -44,7 +65,7 @@ pub fn new_document<'a>(
     for field in &rules.table[..=Rules::SOURCE_ROW] {
         edits.put_at(&field.path.names, Edit::Set(Value::empty_list()));
     }
-    Merge::new(&NOTHING, edits, rules, now).run(records)
+    Merge::new(&NOTHING, edits, rules, now.into()).run(records)
 }
 
 /// The subdocument of `other` with which a company starts that was stored without
@@ -82,21 +103,12 @@ fn copy_of<'a>(object: &View<'a>) -> Edits<'a> {
 
 struct Merge<'v, 'a> {
     rules: &'a Rules,
-    now: DateTime,
+    options: Options,
     /// Some record changes a value, if only until the next one changes it back.
     has_news: bool,
     company: Target<'v, 'a>,
     /// One for each of `Rules::sources`.
     subdocuments: Vec<(&'a Source, Target<'v, 'a>)>,
-}
-
-/// The company's own fields, or one source's subdocument. They have the same layout.
-struct Target<'v, 'a> {
-    stored: &'v View<'a>,
-    edits: Edits<'a>,
-    /// A value changes, and not only a stamp.
-    has_new_value: bool,
-    extra: Option<Usage>,
 }
 
 /// One record's value for one field.
@@ -107,12 +119,12 @@ struct Sent<'a> {
 }
 
 impl<'v, 'a> Merge<'v, 'a> {
-    fn new(company: &'v View<'a>, edits: Edits<'a>, rules: &'a Rules, now: DateTime) -> Self {
+    fn new(company: &'v View<'a>, edits: Edits<'a>, rules: &'a Rules, options: Options) -> Self {
         Self {
             rules,
-            now,
+            options,
             has_news: company.raw().is_none(),
-            company: Target::new(company, edits),
+            company: Target::new(company, edits, options.now),
             subdocuments: Vec::new(),
         }
     }
@@ -191,19 +203,26 @@ impl<'v, 'a> Merge<'v, 'a> {
     }
 
     fn open_subdocuments(&mut self, records: &[&Record]) -> Result<(), Conflict> {
-        let (rules, company, now) = (self.rules, self.company.stored, self.now);
+        let (rules, company, now) = (self.rules, self.company.stored, self.options.now);
         for source in rules.sources.iter() {
             let stored = source.subdocument(company).unwrap_or(&NOTHING);
-            let mut target = Target::new(stored, Edits::default());
+            let mut target = Target::new(stored, Edits::default(), now);
             if source.name == OTHER && company.raw().is_some() && rules.sources.is_new_to(company) {
                 self.has_news = true;
-                target = Target::new(company, adopted(company, rules, now));
+                target = Target::new(company, adopted(company, rules, now), now);
+                target.history = (rules.history > 0).then(History::default);
                 for field in rules.table.iter().filter(|field| field.is_remembered()) {
                     field.guard(&mut self.company.edits);
                 }
             } else if records.iter().any(|record| record.sources.contains(source)) {
                 // Reading this fails if something that is no object is in the subdocument's way.
                 target.has_new_value = source.changed_at.get(company)?.is_none();
+                if rules.history > 0 {
+                    let mut labels = company.get(SOURCE).into_iter().flat_map(entries);
+                    target.open_history(now, || {
+                        labels.any(|label| label.as_str() == Some(&source.name))
+                    });
+                }
             }
             self.subdocuments.push((source, target));
         }
@@ -211,7 +230,7 @@ impl<'v, 'a> Merge<'v, 'a> {
     }
 
     fn merge_field(&mut self, field: &'a Field, sent: &[Sent<'a>]) -> Result<(), Conflict> {
-        let new = stamped(field, sent.iter(), self.now);
+        let new = stamped(field, sent.iter(), self.options.now);
         let before = field.read(self.company.stored)?;
         let mut after = field.rule.apply(field, before.clone(), &new)?;
         let (sources, has_source_changed) = self.merge_into_sources(field, sent)?;
@@ -223,7 +242,12 @@ impl<'v, 'a> Merge<'v, 'a> {
         }
         let derived = derive(field, &sources);
         let is_by_rule = derived.is_none() && !may_unpin;
-        after.value = derived.or(after.value);
+        if let Some(derived) = derived {
+            after.value = derived.value;
+        }
+        if after.value.is_none() && field.is_built_in() {
+            after.value = Some(Value::empty_list());
+        }
 
         let mut winners = new
             .iter()
@@ -267,7 +291,7 @@ impl<'v, 'a> Merge<'v, 'a> {
             let its_own = sent
                 .iter()
                 .filter(|sent| sent.record.sources.contains(source));
-            let new = stamped(field, its_own, self.now);
+            let new = stamped(field, its_own, self.options.now);
             let mut after = None;
             if !new.is_empty() {
                 let inside = |conflict: Conflict| conflict.inside(source);
@@ -285,6 +309,7 @@ impl<'v, 'a> Merge<'v, 'a> {
             if field.is_derived() {
                 values.push(SourceValue {
                     source: Some(*source),
+                    written_at: None,
                     value: after.unwrap_or_else(|| field.stamped(target.stored)),
                 });
             }
@@ -292,8 +317,12 @@ impl<'v, 'a> Merge<'v, 'a> {
         Ok((values, has_changed))
     }
 
-    fn finish(self) -> Edits<'a> {
-        let time = || Edit::Overwrite(Value::owned(self.now));
+    fn finish(mut self) -> Edits<'a> {
+        if self.rules.history > 0 {
+            let targets = self.subdocuments.iter_mut().map(|(_, target)| target);
+            write_histories(targets.collect(), self.rules.history, self.options);
+        }
+        let time = || Edit::Overwrite(Value::owned(self.options.now));
         let is_new = self.company.stored.raw().is_none();
         let mut edits = self.company.edits;
         if self.rules.timestamps && is_new {
@@ -305,7 +334,9 @@ impl<'v, 'a> Merge<'v, 'a> {
         let mut by_source = Edits::default();
         for (source, mut target) in self.subdocuments {
             if target.has_new_value {
-                target.edits.put(CHANGED_AT, time());
+                target
+                    .edits
+                    .put(CHANGED_AT, Edit::Overwrite(Value::owned(target.time)));
             }
             if !target.edits.is_empty() {
                 by_source.put(&source.stored_name, Edit::Inside(target.edits));
@@ -318,53 +349,13 @@ impl<'v, 'a> Merge<'v, 'a> {
     }
 }
 
-impl<'v, 'a> Target<'v, 'a> {
-    fn new(stored: &'v View<'a>, edits: Edits<'a>) -> Self {
-        Self {
-            stored,
-            edits,
-            has_new_value: false,
-            extra: None,
-        }
-    }
-
-    fn write(&mut self, field: &'a Field, before: &Stamped, after: Stamped<'a>) {
-        self.has_new_value = self.has_new_value || after.differs(before);
-        field.write(&mut self.edits, before, after);
-        field.guard(&mut self.edits);
-    }
-
-    /// A union is appended to with no guard, so writers that add to one list never miss because of
-    /// each other. Without `sent`, only the entries that it lacks are sent.
-    fn write_by_rule(
-        &mut self,
-        field: &'a Field,
-        before: &Stamped,
-        after: Stamped<'a>,
-        sent: Option<RawArrayBuf>,
-    ) {
-        let (Rule::Union, Some(stored @ RawBsonRef::Array(_)), Some(list)) =
-            (field.rule, before.get(), &after.value)
-        else {
-            return self.write(field, before, after);
-        };
-        let added: RawArrayBuf = entries(list.get()).skip(entries(stored).count()).collect();
-        self.has_new_value |= !added.is_empty();
-        if let Some(list) = after.value {
-            let entries = sent.map_or(added, |sent| as_listed(list.get(), &sent));
-            self.edits
-                .put_at(&field.path.names, Edit::Append { entries, list });
-        }
-    }
-}
-
 fn stamped<'s, 'a: 's>(
     field: &Field,
     sent: impl Iterator<Item = &'s Sent<'a>>,
     now: DateTime,
 ) -> Vec<Stamped<'a>> {
     let with_time = |sent: &Sent<'a>| Stamped {
-        value: Some(Value::Borrowed(sent.value)),
+        value: (sent.value != RawBsonRef::Null).then_some(Value::Borrowed(sent.value)),
         stamp: sent.record.time().filter(|_| field.rule.has_stamp()),
         clock: sent.record.has_only_workers_time().then_some(now),
     };
@@ -383,6 +374,7 @@ fn may_unpin(field: &Field, sent: &[Sent], rules: &Rules) -> bool {
             let mut its_own = sent
                 .iter()
                 .filter(|sent| sent.record.sources.contains(source));
-            its_own.any(|sent| !field.has_entries(Some(sent.value)))
+            its_own
+                .any(|sent| sent.value != RawBsonRef::Null && !field.has_entries(Some(sent.value)))
         })
 }

@@ -1,12 +1,14 @@
 //! Names, values and list entries that are replaced or removed wherever they appear.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::{Context, anyhow, bail, ensure};
 use mongodb::bson::{DateTime, RawArray, RawArrayBuf, RawBson, RawBsonRef};
 
 use super::rule::distinct;
+use super::sources::stored_name;
 use super::values::number;
 use super::{Field, MAX_KEY_BYTES, NAME, Rules, ValueType};
 use crate::text;
@@ -32,6 +34,8 @@ pub struct Corrections {
     entries: Vec<Entry>,
     /// One for the name, and then one for each row of `Rules::table`.
     sections: Vec<Section>,
+    /// The entries that rename a source, by the name of that source's subdocument.
+    sources: HashMap<String, usize>,
 }
 
 struct Entry {
@@ -95,6 +99,17 @@ impl Corrections {
         }
         all.sort(rules)?;
         all.follow_chains()?;
+        if rules.sources.is_on() {
+            for index in all.sections[section_of(Some(Rules::SOURCE_ROW))]
+                .entries
+                .clone()
+            {
+                if !all.entries[index].to.is_empty() {
+                    all.sources
+                        .insert(stored_name(all.text(&all.entries[index].from)), index);
+                }
+            }
+        }
         Ok(all)
     }
 
@@ -135,6 +150,11 @@ impl Corrections {
         let to = (self.find(section_of(Some(row)), text))
             .map(|index| self.text(&self.entries[index].to));
         to.filter(|to| !to.is_empty()).unwrap_or(text)
+    }
+
+    /// The new name of the source that has a subdocument of this name.
+    pub fn renamed_source(&self, subdocument: &str) -> Option<&str> {
+        Some(self.text(&self.entries[*self.sources.get(subdocument)?].to))
     }
 
     /// The corrected list, or `None` if no correction applies to it.

@@ -70,6 +70,15 @@ pub fn escape(name: &str, is_stored: bool) -> Cow<'_, str> {
     }
 }
 
+/// A field's name in `extra`. One that ends like a stamp's is escaped too.
+pub fn stored_name(name: &str, is_stored: bool) -> String {
+    let name = escape(name, is_stored);
+    match name.strip_suffix(STAMP_SUFFIX) {
+        Some(start) => format!("{start}%5F{}", &STAMP_SUFFIX[1..]),
+        None => name.into(),
+    }
+}
+
 impl Rules {
     /// The field at this path inside `extra`. Its names must be escaped.
     pub fn extra_field(&self, path: &str) -> Option<Arc<Field>> {
@@ -90,7 +99,7 @@ impl Rules {
             ignores_empty: false,
             pattern: None,
             skips_invalid: true,
-            prefer: Vec::new(),
+            prefer: self.prefer.clone(),
         });
         let mut known = known.write().unwrap_or_else(PoisonError::into_inner);
         if known.len() >= MAX_KNOWN {

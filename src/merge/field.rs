@@ -62,6 +62,11 @@ impl<'a> Stamped<'a> {
         self.value.as_ref().map(Value::get)
     }
 
+    /// A stamp with no value says that there was none at that time.
+    pub fn is_unset(&self) -> bool {
+        self.value.is_none() && self.stamp.is_some()
+    }
+
     pub fn is_identical(&self, other: &Stamped) -> bool {
         self.stamp == other.stamp && is_identical(self.get(), other.get())
     }

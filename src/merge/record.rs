@@ -53,6 +53,7 @@ impl Arrival {
 pub struct Update {
     /// The field's index in `Rules::table`.
     pub row: usize,
+    /// Null if the record says that there is none.
     pub value: RawBson,
 }
 

@@ -1,4 +1,4 @@
-//! Computes a document as it would be if one source's records had never come.
+//! Computes a document as it would be if one source's records, or its later ones, had never come.
 
 use std::collections::BTreeSet;
 
@@ -6,134 +6,190 @@ use mongodb::bson::{DateTime, RawArrayBuf, RawBsonRef, RawDocumentBuf};
 
 use super::document::{Value, View, entries};
 use super::extra::EXTRA;
+use super::history::{HISTORY, History, LAST_AT, Past};
 use super::order::Ordered;
-use super::rule::distinct;
 use super::sources::{BY_SOURCE, CHANGED_AT, Source, Subdocument, values_of};
 use super::stored::{self, Reading};
-use super::{Edit, Edits, Field, ID, Rules, SOURCE, SourceValue, UPDATED_AT, derive, resolve};
+use super::{
+    Edit, Edits, Field, ID, Rule, Rules, SOURCE, SourceValue, Stamped, UPDATED_AT, follow,
+};
 
 pub struct Retraction<'a> {
     pub rules: &'a Rules,
     pub source: &'a Source,
     /// The fields to take back, or their parents. If empty, the whole source is taken back.
     pub fields: Vec<String>,
-    /// Only from companies in which the source has changed something at this time or later.
+    /// Only what the worker has written at this time or later.
     pub since: Option<DateTime>,
 }
 
+#[derive(Debug, PartialEq)]
+pub struct Retracted {
+    pub document: RawDocumentBuf,
+    /// The fields in which the source has got an earlier value back.
+    pub restored: BTreeSet<String>,
+    /// Those whose value of that time is no longer known, and so was taken away.
+    pub unknown: BTreeSet<String>,
+}
+
 impl Retraction<'_> {
-    /// Whether the source has a subdocument that `since` selects. Reads only its `changed_at`.
+    /// Whether the source has written at the time that `since` selects. It reads only two times.
     pub fn concerns(&self, company: &View) -> bool {
         let Some(subdocument) = self.source.subdocument(company) else {
             return false;
         };
-        subdocument
-            .get(CHANGED_AT)
-            .and_then(RawBsonRef::as_datetime)
-            >= self.since
+        let last_at = subdocument
+            .object(HISTORY)
+            .and_then(|history| history.get(LAST_AT));
+        let times = [subdocument.get(CHANGED_AT), last_at].map(|time| time?.as_datetime());
+        times.iter().any(|time| *time >= self.since)
     }
 
-    /// The document afterwards, or `None` if it stays as it is.
-    pub fn apply(&self, company: &View) -> Option<RawDocumentBuf> {
-        let (rules, is_whole) = (self.rules, self.fields.is_empty());
-        let subdocument = self
-            .source
-            .subdocument(company)
-            .filter(|_| self.concerns(company))?;
+    /// `None` if the document stays as it is.
+    pub fn apply(&self, company: &View) -> Option<Retracted> {
+        let rules = self.rules;
+        if !self.concerns(company) {
+            return None;
+        }
         let all = rules.sources.subdocuments(company);
+        let index = all.iter().position(|other| {
+            other
+                .source
+                .is_some_and(|source| source.name == self.source.name)
+        })?;
+        let (subdocument, mut history) = (all[index].fields, all[index].history.clone());
         let (mut edits, mut of_source) = (Edits::default(), Edits::default());
+        let (mut restored, mut unknown) = (BTreeSet::new(), BTreeSet::new());
         let extra = rules.extra_fields_in(&[company]);
-        for field in rules.fields_with(&extra) {
-            if field.is_remembered() && (is_whole || self.names(field)) {
-                self.take_back(field, company, &all, &mut edits);
-                field.remove(&mut of_source);
+        for field in rules
+            .fields_with(&extra)
+            .filter(|field| self.takes_back(field))
+        {
+            let (path, now) = (field.path.as_str(), field.stamped(subdocument));
+            let past = match self.since {
+                Some(since) => history.past(path, &now, since),
+                None => Past::Known(Stamped::default()),
+            };
+            history.undo(path, self.since.unwrap_or(DateTime::MIN));
+            let past = match past {
+                Past::Unchanged => continue,
+                Past::Known(past) => self.corrected(field, past),
+                Past::Unknown => {
+                    unknown.extend(now.value.as_ref().map(|_| path.to_owned()));
+                    Stamped::default()
+                }
+            };
+            if past.value.is_some() && past.differs(&now) {
+                restored.insert(path.to_owned());
+            }
+            if !past.is_identical(&now) {
+                let value = SourceValue {
+                    source: all[index].source,
+                    value: past.clone(),
+                    written_at: history.written_at(path),
+                };
+                self.follow(field, company, &all, (index, value), &mut edits);
+                field.write(&mut of_source, &now, past);
             }
         }
-        if is_whole && let Some(labels @ RawBsonRef::Array(_)) = company.get(SOURCE) {
-            let kept = entries(labels).filter(|label| label.as_str() != Some(&self.source.name));
-            let path = &rules.table[Rules::SOURCE_ROW].path.names;
-            edits.put_at(path, Edit::Set(Value::owned(RawArrayBuf::from_iter(kept))));
-        }
 
+        let came_later = self.since.is_none() || history.began_at >= self.since;
         let mut by_source = Edits::default();
-        let left = Value::owned(of_source.apply(subdocument));
-        by_source.put(
-            &self.source.stored_name,
-            if is_whole {
-                Edit::Remove
-            } else {
-                Edit::Set(left)
-            },
-        );
+        if self.fields.is_empty() && came_later {
+            by_source.put(&self.source.stored_name, Edit::Remove);
+            if self.since.is_none() || !history.was_named {
+                self.remove_label(company, &mut edits);
+            }
+        } else {
+            self.write_history(history, subdocument, &mut of_source);
+            by_source.put(
+                &self.source.stored_name,
+                Edit::Set(Value::owned(of_source.apply(subdocument))),
+            );
+        }
         // An empty `by_source` stays. Without it, the next write would copy the values to `other`.
         let by_source = by_source.apply(company.object(BY_SOURCE)?);
         edits.put(BY_SOURCE, Edit::Set(Value::owned(by_source)));
 
-        let mut after = edits.apply(company);
-        let view = rules.view(&after);
+        let mut document = edits.apply(company);
+        let after = rules.view(&document);
         if rules.timestamps
             && rules
                 .fields_with(&extra)
-                .any(|field| field.differs(company, &view))
+                .any(|field| field.differs(company, &after))
         {
             edits.put(UPDATED_AT, Edit::Set(Value::owned(DateTime::now())));
-            after = edits.apply(company);
+            document = edits.apply(company);
         }
-        (Some(&*after) != company.raw()).then_some(after)
+        (Some(&*document) != company.raw()).then_some(Retracted {
+            document,
+            restored,
+            unknown,
+        })
     }
 
-    fn names(&self, field: &Field) -> bool {
+    fn takes_back(&self, field: &Field) -> bool {
         let mut rests = self
             .fields
             .iter()
             .filter_map(|name| field.path.as_str().strip_prefix(name));
-        rests.any(|rest| rest.is_empty() || rest.starts_with('.'))
+        field.is_remembered()
+            && (self.fields.is_empty()
+                || rests.any(|rest| rest.is_empty() || rest.starts_with('.')))
     }
 
-    /// Sets one field to what the other sources give, as far as this source has given it.
-    fn take_back<'a>(
+    /// An earlier value may be one that the corrections have since replaced or removed.
+    fn corrected<'a>(&self, field: &Field, past: Stamped<'a>) -> Stamped<'a> {
+        match stored::read_value(past.get(), field, self.rules) {
+            reading if reading.is_lost() => Stamped::default(),
+            Reading::Value { value, .. } => Stamped::new(Some(Value::Owned(value)), past.stamp),
+            _ => past,
+        }
+    }
+
+    /// Brings the company's field in line with the new value of the subdocument at this index.
+    fn follow<'a>(
         &'a self,
         field: &'a Field,
         company: &View<'a>,
         subdocuments: &[Subdocument<'_, 'a>],
+        (index, value): (usize, SourceValue<'a>),
         edits: &mut Edits<'a>,
     ) {
-        let mut others = values_of(field, subdocuments);
-        let was_derived = derive(field, &others).is_some();
-        let is_ours =
-            |other: &SourceValue| other.source.is_some_and(|s| s.name == self.source.name);
-        let Some(index) = others.iter().position(is_ours) else {
-            return;
-        };
-        let retracted = others.remove(index).value;
-        let before = field.stamped(company);
-        let mut after = resolve(field, &others, self.rules);
-
-        match (before.get(), retracted.get()) {
-            (Some(list @ RawBsonRef::Array(_)), Some(retracted)) if field.rule.takes_list() => {
-                let derived = after.get().filter(|_| was_derived);
-                let left = entries_left(field, list, retracted, &others, derived);
-                if !left.is_empty() || after.value.is_some() {
-                    after.value = Some(Value::owned(left));
-                }
-            }
-            (Some(stored), Some(retracted)) if self.is_same(field, stored, retracted) => {}
-            _ if retracted.stamp.is_some() && retracted.stamp == before.stamp => {
-                after.value = before.value.clone();
-            }
-            _ => return,
+        let (stored, before) = (field.stamped(company), values_of(field, subdocuments));
+        let mut after = before.clone();
+        after[index] = value;
+        let mut result = follow(field, &stored, &before, &after, self.rules);
+        // A union gains nothing here, so an entry that it lacks was removed by hand.
+        if let (Rule::Union, false, Some(stored), Some(list)) =
+            (field.rule, field.is_derived(), stored.get(), result.get())
+        {
+            let had: BTreeSet<_> = field.entries(stored).map(Ordered).collect();
+            let kept = entries(list).filter(|entry| had.contains(&Ordered(*entry)));
+            result.value = Some(Value::owned(RawArrayBuf::from_iter(kept)));
         }
-        if field.is_built_in() && before.value.is_some() {
-            after.value.get_or_insert_with(Value::empty_list);
-        }
-        field.write(edits, &before, after);
+        field.write(edits, &stored, result);
     }
 
-    /// An earlier retraction may have put the source's value there converted or corrected.
-    fn is_same(&self, field: &Field, stored: RawBsonRef, retracted: RawBsonRef) -> bool {
-        match stored::read_value(Some(retracted), field, self.rules) {
-            Reading::Value { value, .. } if Ordered((&value).into()) == Ordered(stored) => true,
-            _ => Ordered(retracted) == Ordered(stored),
+    fn remove_label<'a>(&'a self, company: &View, edits: &mut Edits<'a>) {
+        if let Some(labels @ RawBsonRef::Array(_)) = company.get(SOURCE) {
+            let kept = entries(labels).filter(|label| label.as_str() != Some(&self.source.name));
+            let path = &self.rules.table[Rules::SOURCE_ROW].path.names;
+            edits.put_at(path, Edit::Set(Value::owned(RawArrayBuf::from_iter(kept))));
+        }
+    }
+
+    fn write_history(&self, mut history: History, subdocument: &View, edits: &mut Edits) {
+        if let Some(since) = self.since.filter(|_| self.fields.is_empty()) {
+            let changed_at = subdocument
+                .get(CHANGED_AT)
+                .and_then(RawBsonRef::as_datetime);
+            if let Some(time) = history.end_before(since, changed_at) {
+                edits.put(CHANGED_AT, Edit::Set(Value::owned(time)));
+            }
+        }
+        if subdocument.get(HISTORY).is_some() {
+            edits.put(HISTORY, Edit::Set(Value::owned(history.to_document())));
         }
     }
 
@@ -155,7 +211,11 @@ impl Retraction<'_> {
                 .listed()
                 .any(|name| Some(name) == label.as_str())
         });
-        if has_listed || created < self.since {
+        // An ObjectId has only whole seconds.
+        let second = self
+            .since
+            .map(|time| DateTime::from_millis(time.timestamp_millis().div_euclid(1000) * 1000));
+        if has_listed || created < second {
             return false;
         }
         if after.get(EXTRA).is_some() {
@@ -172,30 +232,5 @@ impl Retraction<'_> {
         let (rest, own) = (without_ours.apply(after), rules.stored_fields());
         let mut rest = rest.iter().flatten();
         rest.all(|(name, _)| own.iter().any(|(path, _)| name == *path))
-    }
-}
-
-/// The list without the entries that only the retracted value holds. For a derived field, `derived`
-/// is what the others now give, and the result is that plus the entries that no source held.
-fn entries_left(
-    field: &Field,
-    list: RawBsonRef,
-    retracted: RawBsonRef,
-    others: &[SourceValue],
-    derived: Option<RawBsonRef>,
-) -> RawArrayBuf {
-    let mut gone: BTreeSet<_> = field.entries(retracted).map(Ordered).collect();
-    let held = others.iter().filter_map(|other| other.value.get());
-    for entry in held.flat_map(|value| field.entries(value)) {
-        if derived.is_some() {
-            gone.insert(Ordered(entry));
-        } else {
-            gone.remove(&Ordered(entry));
-        }
-    }
-    let kept = entries(list).filter(|entry| !gone.contains(&Ordered(*entry)));
-    match derived {
-        Some(derived) => distinct(field.entries(derived).chain(kept)),
-        None => kept.collect(),
     }
 }

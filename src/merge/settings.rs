@@ -14,6 +14,7 @@ use serde::Deserialize;
 
 use super::document::View;
 use super::extra::{EXTRA, ExtraFields};
+use super::history::HISTORY;
 use super::sources::{BY_SOURCE, CHANGED_AT, Sources};
 use super::table::{self, MergeEntry, ValueSettings};
 use super::time::Calendar;
@@ -35,6 +36,11 @@ pub struct RecordSettings {
     /// The sources whose values are remembered, the most trusted first.
     #[serde(deserialize_with = "setting_types::list")]
     sources: Vec<String>,
+    /// The `prefer` of each field under `newest`, `first`, `min` or `max` that has none of its own.
+    #[serde(deserialize_with = "setting_types::list")]
+    prefer: Vec<String>,
+    /// How many changes of each field a source's subdocument keeps.
+    history: usize,
     /// Where in a message each field is.
     pub fields: FieldPaths,
     /// Adds `created_at` and `updated_at`.
@@ -74,6 +80,8 @@ impl Default for RecordSettings {
             merge: IndexMap::new(),
             extra: true,
             sources: Vec::new(),
+            prefer: Vec::new(),
+            history: 5,
             fields: FieldPaths::default(),
             timestamps: false,
             corrections_file: None,
@@ -101,6 +109,10 @@ pub struct Rules {
     /// `None` if the fields that have no rule are dropped.
     pub extra: Option<Arc<ExtraFields>>,
     pub sources: Arc<Sources>,
+    /// `record.prefer`, which the table's fields already have.
+    pub prefer: Vec<String>,
+    /// 0 without `record.sources`.
+    pub history: usize,
     pub timestamps: bool,
     pub corrections: Arc<Corrections>,
     pub fold_width: bool,
@@ -121,7 +133,9 @@ impl RecordSettings {
         self.validate_key()?;
         let rows = table::flatten(self.merge)?;
         let skips_invalid = self.on_invalid.as_deref().map(table::skips_invalid);
+        setting_types::within("record.history", self.history, 0, 1000)?;
         let values = ValueSettings {
+            prefer: table::clean_names(&self.prefer),
             calendar: Calendar::new(self.timezone, self.date_formats)?.into(),
             thousands_separator: number::separator(&self.thousands_separator)?,
             skips_invalid: skips_invalid.transpose().context("record.on_invalid")? == Some(true),
@@ -131,7 +145,7 @@ impl RecordSettings {
             marks.filter(|mark| !mark.is_empty()).collect()
         });
         let table = table::build(rows, &values)?;
-        let mut parents = BTreeSet::from([BY_SOURCE, EXTRA].map(ToString::to_string));
+        let mut parents = BTreeSet::from([BY_SOURCE, EXTRA, HISTORY].map(ToString::to_string));
         for field in &table {
             parents.extend(
                 field
@@ -146,7 +160,13 @@ impl RecordSettings {
         let rules = Rules {
             parents,
             extra: self.extra.then(Arc::default),
-            sources: Sources::new(&self.sources, &table)?.into(),
+            sources: Sources::new(&self.sources, &values.prefer, &table)?.into(),
+            prefer: values.prefer,
+            history: if self.sources.is_empty() {
+                0
+            } else {
+                self.history
+            },
             table,
             key_names: (self.key.iter().map(|name| CString::try_from(name.as_str())))
                 .try_collect()?,
@@ -160,8 +180,10 @@ impl RecordSettings {
             absent,
         };
         let mut fields = rules.stored_fields();
-        let in_each_source = (CHANGED_AT.as_str(), "a time in by_source".into());
-        fields.extend(rules.sources.is_on().then_some(in_each_source));
+        if rules.sources.is_on() {
+            fields.push((CHANGED_AT.as_str(), "a time in by_source".into()));
+            fields.push((HISTORY.as_str(), "the earlier values in by_source".into()));
+        }
         table::ensure_disjoint(&fields)?;
         Ok(rules)
     }

@@ -9,6 +9,7 @@ use mongodb::bson::RawBsonRef;
 use mongodb::bson::raw::{CStr, CString, cstr};
 
 use super::document::View;
+use super::history::History;
 use super::{Field, FieldPath, SourceValue};
 use crate::text;
 
@@ -46,7 +47,7 @@ impl SourceSet {
 }
 
 impl Sources {
-    pub fn new(listed: &[String], table: &[Field]) -> anyhow::Result<Self> {
+    pub fn new(listed: &[String], prefer: &[String], table: &[Field]) -> anyhow::Result<Self> {
         ensure!(
             listed.len() <= MAX_SOURCES,
             "record.sources can list at most {MAX_SOURCES} sources, not {}",
@@ -70,6 +71,11 @@ impl Sources {
                 a.stored_name
             );
         }
+        ensure!(
+            prefer.is_empty() || all.is_on(),
+            "record.prefer needs record.sources"
+        );
+        all.validate_prefer("record.prefer", prefer)?;
         table.iter().try_for_each(|field| all.validate(field))?;
         Ok(all)
     }
@@ -80,10 +86,14 @@ impl Sources {
             !field.is_derived() || self.is_on(),
             "record.merge.{path}: prefer and the rule current need record.sources"
         );
-        for name in &field.prefer {
+        self.validate_prefer(&format!("record.merge.{path}"), &field.prefer)
+    }
+
+    fn validate_prefer(&self, setting: &str, prefer: &[String]) -> anyhow::Result<()> {
+        for name in prefer {
             ensure!(
                 self.listed().contains(name.as_str()),
-                "record.merge.{path}: prefer can only name what record.sources lists ({}), not \
+                "{setting}: prefer can only name what record.sources lists ({}), not \
                  {name:?}",
                 self.listed().join(", ")
             );
@@ -142,6 +152,7 @@ impl Sources {
                     name,
                     source,
                     fields,
+                    history: History::of(fields),
                 });
             }
         }
@@ -155,6 +166,19 @@ pub struct Subdocument<'v, 'a> {
     /// `None` if it is no longer listed.
     pub source: Option<&'a Source>,
     pub fields: &'v View<'a>,
+    pub history: History<'a>,
+}
+
+impl<'v, 'a> Subdocument<'v, 'a> {
+    /// Until its first write under `record.sources`, all that a company holds belongs to `other`.
+    pub fn of_all(company: &'v View<'a>) -> Self {
+        Self {
+            name: OTHER,
+            source: None,
+            fields: company,
+            history: History::default(),
+        }
+    }
 }
 
 /// Each subdocument's value for one field.
@@ -162,13 +186,19 @@ pub fn values_of<'a>(field: &Field, subdocuments: &[Subdocument<'_, 'a>]) -> Vec
     let value = |subdocument: &Subdocument<'_, 'a>| SourceValue {
         source: subdocument.source,
         value: field.stamped(subdocument.fields),
+        written_at: subdocument.history.written_at(field.path.as_str()),
     };
     subdocuments.iter().map(value).collect()
 }
 
+/// The name of a source's subdocument.
+pub fn stored_name(source: &str) -> String {
+    source.replace('.', "_")
+}
+
 impl Source {
     fn new(name: &str, index: usize) -> anyhow::Result<Self> {
-        let stored_name = name.replace('.', "_");
+        let stored_name = stored_name(name);
         Ok(Self {
             name: name.into(),
             changed_at: FieldPath::new(&format!("{BY_SOURCE}.{stored_name}.{CHANGED_AT}"))?,

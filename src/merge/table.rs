@@ -34,7 +34,7 @@ pub struct RuleSetting {
     empty: Option<String>,
     pattern: Option<String>,
     on_invalid: Option<String>,
-    prefer: Vec<String>,
+    prefer: Option<Vec<String>>,
 }
 
 /// The `record.*` settings that apply to the values of every field.
@@ -42,6 +42,7 @@ pub struct ValueSettings {
     pub calendar: Arc<Calendar>,
     pub thousands_separator: Option<char>,
     pub skips_invalid: bool,
+    pub prefer: Vec<String>,
 }
 
 pub fn skips_invalid(on_invalid: &str) -> anyhow::Result<bool> {
@@ -77,9 +78,9 @@ pub fn flatten(
                         ("empty", MergeEntry::Rule(text)) => row.empty = Some(text),
                         ("pattern", MergeEntry::Rule(text)) => row.pattern = Some(text),
                         ("on_invalid", MergeEntry::Rule(text)) => row.on_invalid = Some(text),
-                        ("prefer", MergeEntry::List(sources)) => row.prefer = sources,
+                        ("prefer", MergeEntry::List(sources)) => row.prefer = Some(sources),
                         ("prefer", MergeEntry::Rule(text)) => {
-                            row.prefer = text.split(',').map(Into::into).collect();
+                            row.prefer = Some(text.split(',').map(Into::into).collect());
                         }
                         _ => bail!(
                             "record.merge.{name} takes rule, type, empty, pattern, on_invalid and \
@@ -132,7 +133,11 @@ fn field(
     };
     let path = FieldPath::new(name)?;
     let stamp = FieldPath::new(&format!("{name}_{OBSERVED_AT}"))?;
-    let prefer = row.prefer.iter().map(|name| text::clean(name).into_owned());
+    let prefer = match &row.prefer {
+        Some(own) => clean_names(own),
+        None if rule.takes_list() => Vec::new(),
+        None => values.prefer.clone(),
+    };
     let field = Field {
         row: index,
         path,
@@ -152,7 +157,7 @@ fn field(
         pattern: row.pattern.as_deref().map(pattern).transpose()?,
         skips_invalid: (row.on_invalid.as_deref())
             .map_or(Ok(values.skips_invalid), skips_invalid)?,
-        prefer: prefer.filter(|source| !source.is_empty()).collect(),
+        prefer,
     };
     ensure!(
         name != SOURCE || rule == Rule::Union && !field.is_derived(),
@@ -172,6 +177,11 @@ fn field(
         "a field can be at most {MAX_PATH_NAMES} levels deep"
     );
     Ok(field)
+}
+
+pub fn clean_names(names: &[String]) -> Vec<String> {
+    let names = names.iter().map(|name| text::clean(name).into_owned());
+    names.filter(|name| !name.is_empty()).collect()
 }
 
 /// Only the last line of the library's error is kept, since the others draw the pattern.

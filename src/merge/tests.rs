@@ -54,7 +54,7 @@ pub fn after<'a>(records: impl IntoIterator<Item = &'a Record>, rules: &Rules) -
 /// Without the key and the worker's clock. With `sorts`, also without the order of any list.
 pub fn comparable(stored: &RawDocumentBuf, sorts: bool) -> Document {
     fn clean(fields: &mut Document, sorts: bool) {
-        for name in ["_id", "name", "changed_at"] {
+        for name in ["_id", "name", "changed_at", "_history"] {
             fields.remove(name);
         }
         for (_, value) in fields.iter_mut() {
@@ -348,7 +348,9 @@ fn a_retraction_equals_never_having_sent_those_records() {
             .choice([None, None, Some(0), Some(2), Some(3)])
             .unwrap();
         let retraction = retraction(random.choice(LISTED).unwrap(), row.as_slice(), rules);
-        let retracted = retraction.apply(&rules.view(&stored)).unwrap_or(stored);
+        let retracted = retraction
+            .apply(&rules.view(&stored))
+            .map_or(stored, |retracted| retracted.document);
         assert_eq!(
             retraction.apply(&rules.view(&retracted)),
             None,
@@ -394,7 +396,7 @@ fn where_arrival_would_decide_a_stamp_wins_and_then_trust() {
         },
     };
     let left = retraction("b", &[], rules).apply(&rules.view(&stored));
-    let mut left = comparable(&left.unwrap(), false);
+    let mut left = comparable(&left.unwrap().document, false);
     left.remove("by_source");
     let expected = mongodb::bson::doc! {
         "x": "other", "x_observed_at": time, "y": "c", "z": "c", "edited": "by hand", "source": ["unlisted"],
@@ -410,6 +412,7 @@ fn a_value_that_came_back_converted_can_be_taken_back_too() {
         retraction(name, &[2], rules)
             .apply(&rules.view(stored))
             .unwrap()
+            .document
     };
     let stored = rawdoc! {"x": 1, "by_source": {"other": {"x": "2"}, "b": {"x": 1}}};
     let stored = without("b", &stored);

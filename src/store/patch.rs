@@ -7,6 +7,7 @@
 //! | `was` | The guarded values, as they were read. |
 //! | `absent` | A null for each guarded field that was missing. |
 //! | `set` | The new values. |
+//! | `unset` | A null for each field to remove. |
 //! | `add` | The entries to append to a list, unless it has them by then. |
 //! | `in` | A patch for a subdocument. |
 //!
@@ -40,7 +41,7 @@ pub fn patch(edits: &Edits, stored: &View) -> RawDocumentBuf {
 }
 
 fn patch_guarding(max_bytes: usize, edits: &Edits, stored: &View) -> RawDocumentBuf {
-    let [mut was, mut absent, mut set, mut add, mut inside] = Default::default();
+    let [mut was, mut absent, mut set, mut unset, mut add, mut inside] = Default::default();
     let mut guard = |name: &CStr| match stored.entry(name).map(Entry::value) {
         None => RawDocumentBuf::append(&mut absent, name, RawBsonRef::Null),
         Some(Some(value)) if size(value) <= max_bytes => {
@@ -50,7 +51,11 @@ fn patch_guarding(max_bytes: usize, edits: &Edits, stored: &View) -> RawDocument
     };
     for (name, edit) in edits.iter() {
         match edit {
-            Edit::Guard | Edit::Remove => guard(name),
+            Edit::Guard => guard(name),
+            Edit::Remove => {
+                guard(name);
+                RawDocumentBuf::append(&mut unset, name, RawBsonRef::Null);
+            }
             Edit::Set(value) => {
                 guard(name);
                 RawDocumentBuf::append(&mut set, name, value.get());
@@ -78,6 +83,7 @@ fn patch_guarding(max_bytes: usize, edits: &Edits, stored: &View) -> RawDocument
         (cstr!("was"), was),
         (cstr!("absent"), absent),
         (cstr!("set"), set),
+        (cstr!("unset"), unset),
         (cstr!("add"), add),
         (cstr!("in"), inside),
     ];
@@ -112,6 +118,7 @@ pub fn shared_statement(ids: RawArrayBuf, patches: &[&RawDocument]) -> RawDocume
 /// The lists and subdocuments that any patch of a statement has. Only these take an expression each.
 #[derive(Default)]
 struct Shape<'a> {
+    removes: bool,
     lists: IndexSet<&'a CStr>,
     inside: IndexMap<&'a CStr, Shape<'a>>,
 }
@@ -119,6 +126,7 @@ struct Shape<'a> {
 impl<'a> Shape<'a> {
     fn add(&mut self, patch: &'a RawDocument) {
         let part = |name| patch.get_document(name).into_iter().flatten().flatten();
+        self.removes |= part("unset").next().is_some();
         for (name, _) in part("add") {
             self.lists.insert(name);
         }
@@ -174,6 +182,13 @@ impl<'a> Shape<'a> {
             let result = inner.result(&format!("{stored}.{name}"), &patch);
             computed.append(name, rawdoc! {"$cond": [patch, result, "$$REMOVE"]});
         }
-        rawbson!({"$mergeObjects": [stored, format!("{patch}.set"), computed]})
+        let merged = rawbson!({"$mergeObjects": [stored, format!("{patch}.set"), computed]});
+        if !self.removes {
+            return merged;
+        }
+        let unset = rawbson!({"$objectToArray": {"$ifNull": [format!("{patch}.unset"), {}]}});
+        let stays = rawbson!({"$not": [{"$in": ["$$this.k", "$$unset.k"]}]});
+        let kept = rawbson!({"$filter": {"input": {"$objectToArray": merged}, "cond": stays}});
+        rawbson!({"$arrayToObject": {"$let": {"vars": {"unset": unset}, "in": kept}}})
     }
 }

@@ -10,7 +10,7 @@ use super::read::SIZE;
 use super::{Batch, CollectionInfo, Outcome, Report, Run, RunReport, Statements, patch};
 use crate::merge::document;
 use crate::merge::sources::BY_SOURCE;
-use crate::merge::{Edit, Edits, ID, Merged, Record, Rules, merge, new_document};
+use crate::merge::{Edit, Edits, ID, Merged, Options, Record, Rules, merge, new_document};
 use crate::mongo::Verb;
 
 const MAX_DOCUMENT_BYTES: usize = 16 << 20;
@@ -231,8 +231,29 @@ impl<'a> Plan<'a> {
             self.bytes += document.as_bytes().len();
             return Ok(Change::Insert(document));
         };
+        let mut options = Options::from(now);
+        options.is_contended = run.is_contended;
+        // The history must never be why a record does not fit.
+        self.patch(run, records, stored, unread, options)
+            .or_else(|why| {
+                options.history_bytes = 0;
+                if self.rules.history == 0 {
+                    return Err(why);
+                }
+                self.patch(run, records, stored, unread, options)
+            })
+    }
+
+    fn patch(
+        &mut self,
+        run: &Run,
+        records: &[&Record],
+        stored: &RawDocument,
+        unread: usize,
+        options: Options,
+    ) -> Result<Change, String> {
         let view = self.rules.view(stored);
-        let merged = merge(&view, records, self.rules, now).map_err(|e| e.to_string())?;
+        let merged = merge(&view, records, self.rules, options).map_err(|e| e.to_string())?;
         let mut edits = self.take_edits(merged);
         if !edits.has_changes() {
             return Ok(Change::None);

@@ -137,9 +137,10 @@ impl Changes {
         let after = rules.view(&after);
         for (field, _) in record.values(rules) {
             let changes = &mut self.fields[field.row];
-            let (old, Some(new)) = (field.value(&before), field.value(&after)) else {
-                continue;
-            };
+            let (old, new) = (
+                field.value(&before),
+                field.value(&after).unwrap_or(RawBsonRef::Null),
+            );
             match old.filter(|_| field.has_entries(old)) {
                 None if field.has_entries(Some(new)) => {
                     changes

@@ -191,7 +191,11 @@ impl Reader {
     /// Encodes the record, and fails if a worker would reject the body.
     fn message(&self, record: Record) -> Result<EncodedRecord, Rejection> {
         let named = record.naming_its_sources(&self.worker.rules);
-        let body = self.worker.mapping.to_json(&named, self.dates).to_string();
+        let body = self
+            .worker
+            .mapping
+            .to_json(&named, &self.worker.rules, self.dates)
+            .to_string();
         let envelope = Envelope::default();
         self.worker.decode(body.as_bytes(), envelope, |_| ())?;
         Ok(EncodedRecord {

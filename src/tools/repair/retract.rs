@@ -13,6 +13,8 @@ use crate::merge::Retraction;
 use crate::merge::SOURCE;
 use crate::merge::document::{View, entries};
 use crate::merge::extra::EXTRA;
+use crate::merge::history::{HISTORY, LAST_AT};
+use crate::merge::sources::BY_SOURCE;
 use crate::store::Store;
 use crate::tools::repair::{
     self, BATCH_BYTES, BATCH_DOCUMENTS, Backup, Change, Progress, SAMPLES, Step,
@@ -42,8 +44,14 @@ pub struct Removed {
 
 #[derive(Default, Serialize)]
 pub struct FieldSummary {
+    /// The company has the source's earlier value back.
+    pub restored: u64,
+    /// It has another value.
     pub replaced: u64,
     pub removed: u64,
+    /// The source's value of that time is no longer known, so it is taken away. No other count
+    /// includes these.
+    pub unknown: u64,
     pub samples: Vec<Change>,
 }
 
@@ -73,7 +81,8 @@ pub async fn retract(
     );
     // Filtered here, because a server that scans for a rare match could exceed the read's deadline.
     let source = retraction.source;
-    let fields = [source.changed_at.to_string(), SOURCE.into()];
+    let last_at = format!("{BY_SOURCE}.{}.{HISTORY}.{LAST_AT}", source.stored_name);
+    let fields = [source.changed_at.to_string(), last_at, SOURCE.into()];
     let mut found = pin!(scan::projected(store, filter, fields.into_iter()).await?);
     let (mut ids, mut bytes) = (Vec::new(), 0);
     loop {
@@ -134,7 +143,7 @@ async fn apply_batch(
         let mut companies = pin!(scan::whole(store, scan::with_ids(ids)).await?);
         while let Some(before) = companies.try_next().await? {
             let view = retraction.rules.view(&before);
-            let Some(after) = retraction.apply(&view) else {
+            let Some(after) = retraction.apply(&view).map(|retracted| retracted.document) else {
                 continue;
             };
             let (id, is_removed) = (
@@ -188,10 +197,10 @@ impl Summary {
     /// Counts what the retraction does to this company, if anything.
     fn add(&mut self, company: &RawDocument, retraction: &Retraction) {
         let before = &retraction.rules.view(company);
-        let Some(after) = retraction.apply(before) else {
+        let Some(retracted) = retraction.apply(before) else {
             return;
         };
-        let after = &retraction.rules.view(&after);
+        let after = &retraction.rules.view(&retracted.document);
         let (rules, is_removed) = (retraction.rules, retraction.leaves_nothing(after));
         self.companies += 1;
         let removed = &mut self.companies_removed;
@@ -200,10 +209,11 @@ impl Summary {
             removed.samples.push(key_of(company, rules));
         }
         let extra = rules.extra_fields_in(&[before]);
-        for field in rules
-            .fields_with(&extra)
-            .filter(|f| f.differs(before, after))
-        {
+        for field in rules.fields_with(&extra) {
+            let is_unknown = retracted.unknown.contains(field.path.as_str());
+            if !is_unknown && !field.differs(before, after) {
+                continue;
+            }
             // Names under `extra` are data, so there is no end to them.
             let is_listed = self.fields.len() < MAX_FIELDS
                 || field.row < rules.table.len()
@@ -215,7 +225,17 @@ impl Summary {
             };
             let summary = self.fields.entry(name.into()).or_default();
             let (old, new) = (field.value(before), field.value(after));
-            if field.is_gap(new) {
+            let own = retraction
+                .source
+                .subdocument(after)
+                .filter(|own| !field.differs(own, after));
+            if is_unknown {
+                summary.unknown += 1;
+            } else if retracted.restored.contains(field.path.as_str())
+                && (own.is_some() || field.rule.takes_list())
+            {
+                summary.restored += 1;
+            } else if field.is_gap(new) {
                 summary.removed += 1;
             } else {
                 summary.replaced += 1;

@@ -5,8 +5,8 @@ use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument};
 
 use super::extra::out_of_extra;
 use super::key;
-use super::merge::merge_sources;
 use super::report::{Summary, Tally};
+use super::sources::merge_sources;
 use crate::merge::document::{self, NOTHING, View, entries, is_identical};
 use crate::merge::extra::EXTRA;
 use crate::merge::sources::BY_SOURCE;

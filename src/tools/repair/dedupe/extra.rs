@@ -4,6 +4,7 @@ use mongodb::bson::{DateTime, RawBsonRef, RawDocumentBuf};
 
 use crate::merge::document::{Value, View};
 use crate::merge::extra::{EXTRA, STAMP_SUFFIX};
+use crate::merge::history::{HISTORY, History};
 use crate::merge::sources::BY_SOURCE;
 use crate::merge::stored::{self, Reading};
 use crate::merge::{Edit, Edits, Field, Rule, Rules, Stamped, combine};
@@ -66,6 +67,13 @@ fn of_one(document: &View, rules: &Rules) -> Option<RawDocumentBuf> {
             field.write(&mut edits, &before, after);
         }
         in_extra.remove(&mut edits);
+    }
+    if document.get(HISTORY).is_some() {
+        let mut history = History::of(document);
+        for (field, _, in_extra) in &moves {
+            history.rename(in_extra.path.as_str(), field.path.as_str());
+        }
+        edits.put(HISTORY, Edit::Set(Value::owned(history.to_document())));
     }
     let moved = edits.apply(document);
     Some(without_lone_stamps(

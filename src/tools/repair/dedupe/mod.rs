@@ -14,6 +14,7 @@ mod parts;
 mod preview;
 mod report;
 mod sorter;
+mod sources;
 pub mod suggest;
 mod survey;
 
