@@ -9,7 +9,7 @@ use itertools::Itertools;
 use lapin::options::QueueDeclareOptions;
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, PublisherConfirm};
-use mongodb::bson::{Document, doc};
+use mongodb::bson::{Document, RawDocumentBuf, doc};
 use mongodb::{Client, Collection, Database};
 
 use crate::record::Record;
@@ -121,6 +121,18 @@ impl Rig {
                 .insert_many(chunk.iter().map(Record::document))
                 .await?;
         }
+        Ok(())
+    }
+
+    pub async fn documents(&self) -> Result<Vec<RawDocumentBuf>> {
+        let companies = self.companies().clone_with_type();
+        Ok(companies.find(doc! {}).await?.try_collect().await?)
+    }
+
+    pub async fn restore_documents(&self, documents: &[RawDocumentBuf]) -> Result<()> {
+        self.fill_collection(&[]).await?;
+        let companies = self.companies().clone_with_type::<RawDocumentBuf>();
+        companies.insert_many(documents).await?;
         Ok(())
     }
 

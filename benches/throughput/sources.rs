@@ -9,8 +9,10 @@ use crate::workload::Workload;
 
 pub const SITES: &[&str] = &["registry.example", "exchange.example", "jobs.example"];
 
+const EARLIER_CRAWLS: usize = 10;
+
 pub async fn report(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
-    let [without, with] = [&[], SITES].map(|sources| {
+    let [without, mut with] = [&[], SITES].map(|sources| {
         let setup = Setup {
             sources,
             ..Setup::default()
@@ -20,6 +22,8 @@ pub async fn report(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
             setup,
         )
     });
+    worker::run(rig, &with.0.earlier_crawls(EARLIER_CRAWLS), &with.1).await?;
+    with.0.stored = Some(rig.documents().await?);
     let mut runs = Vec::new();
     for _ in 0..rounds {
         runs.push([
@@ -39,10 +43,11 @@ pub async fn report(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
         let of = |measure: fn(&Run) -> f64| median(&runs, |round| measure(&round[place]));
         let [rate, worker, mongod] = [of(|r| r.rate), of(|r| r.worker_cpu), of(|r| r.mongod_cpu)];
         let ratio = ratio(&runs, |round| round[place].rate / round[1].rate);
-        let (name, bytes) = (
-            &workload.name,
-            workload.before[0].document().to_vec()?.len(),
-        );
+        let name = &workload.name;
+        let bytes = match &workload.stored {
+            Some(stored) => stored.iter().map(|d| d.as_bytes().len()).sum::<usize>() / stored.len(),
+            None => workload.before[0].document().to_vec()?.len(),
+        };
         println!("| {name} | {rate:.0} | {ratio} | {worker:.0} | {mongod:.0} | {bytes} |");
     }
     Ok(())

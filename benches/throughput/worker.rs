@@ -182,7 +182,10 @@ fn cpu(workers: &[Worker]) -> Result<f64> {
 /// Empties a full queue, timed from before the processes start to their last ack. Containers are
 /// slow to start, so they are timed from when all are ready, on what has not reached them by then.
 pub async fn run(rig: &Rig, workload: &Workload, setup: &Setup) -> Result<Run> {
-    rig.fill_collection(&workload.before).await?;
+    match &workload.stored {
+        Some(stored) => rig.restore_documents(stored).await?,
+        None => rig.fill_collection(&workload.before).await?,
+    }
     rig.fill_queue(&workload.bodies, workload.has_brokers_time)
         .await?;
     let (messages, replicas) = (workload.bodies.len(), setup.replicas);

@@ -5,13 +5,15 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use mongodb::bson::{DateTime, Document, doc};
+use mongodb::bson::{DateTime, Document, RawDocumentBuf, doc};
 
 use crate::record::{Record, company};
 
 pub struct Workload {
     pub name: String,
     pub before: Vec<Record>,
+    /// The documents for `before`, if they are not just what those records say.
+    pub stored: Option<Vec<RawDocumentBuf>>,
     /// The good records in `bodies`, cleaned.
     pub records: Vec<Record>,
     pub bodies: Vec<Vec<u8>>,
@@ -54,6 +56,7 @@ impl Workload {
         Self {
             name: name.into(),
             before: before.to_vec(),
+            stored: None,
             bodies: records.iter().flat_map(serde_json::to_vec).collect(),
             records,
             counts: Vec::new(),
@@ -101,11 +104,33 @@ impl Workload {
                 let of = |site: &&str| doc! {format!("by_source.{}.{field}", site.replace('.', "_")): &later};
                 doc! {"$or": Vec::from_iter(sites.iter().map(of))}
             };
-            workload.counts.extend([
-                (in_a_source("address_observed_at"), count),
-                (in_a_source("changed_at"), count.div_ceil(10)),
-            ]);
+            workload
+                .counts
+                .push((in_a_source("address_observed_at"), count));
         }
+        workload
+    }
+
+    /// Its companies are crawled `crawls` times by all their sources, up to the time of `before`. In
+    /// each crawl a tenth have another address.
+    pub fn earlier_crawls(&self, crawls: usize) -> Self {
+        let mut records = Vec::new();
+        for crawl in 0..=crawls {
+            for (number, record) in self.before.iter().enumerate() {
+                let mut record = record.clone();
+                let millis = 1000 - (crawls - crawl) as i64;
+                record.observed_at = jiff::Timestamp::from_millisecond(millis).ok();
+                if crawl < crawls && (number + crawl).is_multiple_of(10) {
+                    record.details["address"] =
+                        format!("{crawl} Earlier Road, building {number}").into();
+                }
+                records.push(record);
+            }
+        }
+        // Not shuffled, so that each crawl is a write of its own.
+        let mut workload = Self::new("earlier crawls", &[], std::iter::empty());
+        workload.bodies = records.iter().flat_map(serde_json::to_vec).collect();
+        workload.records = records;
         workload
     }
 
@@ -198,6 +223,7 @@ impl Workload {
                 .to_string_lossy()
                 .into(),
             before: Vec::new(),
+            stored: None,
             counts: Vec::new(),
             has_brokers_time: false,
             records: records.collect::<Result<_, _>>()?,

@@ -21,6 +21,7 @@ mod defaults;
 mod durability;
 mod forms;
 mod guards;
+mod history;
 mod http_clients;
 mod inputs;
 mod large_messages;

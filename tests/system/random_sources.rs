@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use crate::merge_rules::random_value;
 use crate::multi_updates::{start_profiling, statements};
+use crate::retract::{now, retract};
 use crate::sources::{comparable, one_by_one};
 use crate::support::{Scene, assert_mentions};
 
@@ -166,4 +167,33 @@ async fn under_random_rules_the_server_agrees_with_memory_on_unstamped_records()
         statements(&scene, true).await + statements(&scene, false).await,
         0
     );
+}
+
+#[tokio::test]
+async fn under_random_rules_retracting_since_a_time_equals_never_sending_what_came_after() {
+    for (seed, source) in (10..).zip(LISTED) {
+        let random = &mut Rng::with_seed(seed);
+        let table = random_table(random, true);
+        let mut steps = random_steps(random, &table, 1.0);
+        let scene = with_table(&table, &LISTED).await;
+        one_by_one(&scene, steps[..3].iter().map(|step| json!(step))).await;
+        let since = now();
+        one_by_one(&scene, steps[3..].iter().map(|step| json!(step))).await;
+        let summary = retract(&scene, &[source, "--since", &since]).await;
+        assert!(summary["companies"].as_u64().unwrap() > 0, "seed {seed}");
+        assert_eq!(
+            retract(&scene, &[source, "--since", &since]).await["companies"],
+            0
+        );
+
+        for step in &mut steps[3..] {
+            step.retain(|record| record["source"] != source);
+        }
+        let never = with_table(&table, &LISTED).await;
+        one_by_one(&never, steps.iter().map(|step| json!(step))).await;
+        let expected = comparable(&never, true).await;
+        for (ours, theirs) in comparable(&scene, true).await.iter().zip_eq(&expected) {
+            assert_eq!(ours, theirs, "seed {seed}");
+        }
+    }
 }

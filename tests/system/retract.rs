@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use itertools::Itertools;
 use mongodb::bson::oid::ObjectId;
-use mongodb::bson::{Document, doc};
+use mongodb::bson::{DateTime, Document, doc};
 use serde_json::{Value, json};
 
 use crate::dedupe::{COPY, REMOVE, REPLACE, all, backups, restore};
@@ -16,12 +16,17 @@ use crate::support::{Mongod, Scene, assert_mentions};
 const JOBS: &str = "jobs.example";
 const REGISTRY: &str = "registry.example";
 
-fn said(name: &str, source: &str, time: u32, value: &str) -> Value {
+pub fn said(name: &str, source: &str, time: u32, value: &str) -> Value {
     json!({"name": name, "source": source, "observed_at": time, "abbs": value, "city": value,
         "phones": value, "tags": value, "contact": {"email": value}})
 }
 
-async fn retract(scene: &Scene, arguments: &[&str]) -> Value {
+/// For `--since`. It lies between two workers' writes if one has stopped and the next not started.
+pub fn now() -> String {
+    DateTime::now().try_to_rfc3339_string().unwrap()
+}
+
+pub async fn retract(scene: &Scene, arguments: &[&str]) -> Value {
     let arguments = [&["retract", "--apply", "--json"], arguments].concat();
     scene.run(&arguments).await.exits(0).rows().remove(0)
 }
@@ -125,6 +130,7 @@ async fn field_name_and_since_narrow_it_and_what_is_unknown_exits_2() {
         ),
         (&[JOBS, "--field", "note"], "abbs, industry, phones"),
         (&["other"], "--field"),
+        (&[JOBS, "--since", "2999-01-01"], "future"),
         (&[JOBS, "--since", "yesterday"], "2026-03-01T14:00:00Z"),
     ] {
         let refusal = scene
@@ -140,9 +146,9 @@ async fn field_name_and_since_narrow_it_and_what_is_unknown_exits_2() {
 
     let summary = retract(&scene, &[JOBS, "--since", "2020-01-01"]).await;
     assert_eq!([&summary["removed"], &summary["not_remembered"]], [1, 1]);
-    assert_eq!(cities().await, "old old old -");
+    assert_eq!(cities().await, "old old old old");
     retract(&scene, &["other", "--field", "city"]).await;
-    assert_eq!(cities().await, "- old old -");
+    assert_eq!(cities().await, "- old old old");
 }
 
 #[tokio::test]
@@ -245,7 +251,7 @@ async fn a_company_that_is_given_up_is_not_counted_as_taken_back() {
     let sample = json!({"key": ["calm"], "field": "city", "before": "bad", "after": "good"});
     assert_eq!(
         summary["fields"]["city"],
-        json!({"replaced": 1, "removed": 0, "samples": [sample]})
+        json!({"restored": 0, "replaced": 1, "removed": 0, "unknown": 0, "samples": [sample]})
     );
 }
 
@@ -294,18 +300,31 @@ async fn a_retraction_between_a_workers_read_and_its_write_takes_no_other_source
     assert!(stored.contains_key("founded"));
 }
 
-/// Two sources go on crawling the same companies, while a third is retracted twice over.
-pub async fn beside_three_replicas(scene: Scene) {
+/// Two sources go on crawling the same companies, while a third is retracted twice over. With
+/// `keeps_first`, only the second of its two crawls is.
+pub async fn beside_three_replicas(scene: Scene, keeps_first: bool) {
     const COMPANIES: u32 = 150;
     let scene = configured(scene, SETTINGS).with("worker.prefetch", "20");
     let never = configured(Scene::new().await, SETTINGS);
     let crawl = |source: &'static str, time: u32| {
         (0..COMPANIES).map(move |n| said(&n.to_string(), source, time, &time.to_string()))
     };
+    let first = json!(crawl(JOBS, 900).collect_vec());
+    scene.ingest([first.clone()]).await;
+    let since = now();
+    let options = [JOBS, "--since", &since];
+    let options = if keeps_first {
+        &options[..]
+    } else {
+        &options[..1]
+    };
     scene.ingest([json!(crawl(JOBS, 1000).collect_vec())]).await;
     let racers = Racers::start(&scene).await;
 
-    let (is_done, mut sent) = (Cell::new(false), Vec::new());
+    let (is_done, mut sent) = (
+        Cell::new(false),
+        Vec::from_iter(keeps_first.then_some(first)),
+    );
     let crawling = async {
         for time in 1.. {
             let records = crawl([REGISTRY, "manual"][time as usize % 2], time).collect_vec();
@@ -319,13 +338,13 @@ pub async fn beside_three_replicas(scene: Scene) {
     };
     let retracting = async {
         racers.workers[0].acks(1).await;
-        let first = scene.spawn(&["retract", JOBS, "--apply"]);
+        let first = scene.spawn(&[&["retract", "--apply"], options].concat());
         crate::support::until("it has begun", async || !backups(&scene).await.is_empty()).await;
         first.kill().await;
         scene
             .run(&["lock", "break", "company-worker/dedupe/companies"])
             .await;
-        retract(&scene, &[JOBS]).await;
+        retract(&scene, options).await;
         is_done.set(true);
     };
     tokio::join!(crawling, retracting);
@@ -339,5 +358,10 @@ pub async fn beside_three_replicas(scene: Scene) {
 
 #[tokio::test]
 async fn beside_three_replicas_it_loses_nothing_that_another_source_says() {
-    beside_three_replicas(Scene::new().await).await;
+    beside_three_replicas(Scene::new().await, false).await;
+}
+
+#[tokio::test]
+async fn beside_three_replicas_it_restores_and_loses_nothing_that_another_source_says() {
+    beside_three_replicas(Scene::new().await, true).await;
 }

@@ -25,7 +25,7 @@ founded = { rule = "min", type = "date" }
 /// The documents without the times that come from a worker's clock. With `sorts`, lists are sorted.
 pub async fn comparable(scene: &Scene, sorts: bool) -> Vec<Document> {
     fn clean(fields: &mut Document, sorts: bool) {
-        for time in ["changed_at", "created_at", "updated_at"] {
+        for time in ["changed_at", "created_at", "updated_at", "_history"] {
             fields.remove(time);
         }
         for (_, value) in fields.iter_mut() {
