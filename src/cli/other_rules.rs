@@ -33,7 +33,7 @@ pub fn compare(beats: &Heartbeats, rules: &Rules, has_settings: bool) -> Option<
         ));
     }
     let ours = rules.fingerprint();
-    let other = beats.other_rules(&ours)?;
+    let other = beats.other_rules(&ours, Duration::ZERO)?;
     Some(Finding::warn(
         "other rules",
         format_args!("{other}, and these are {ours}"),

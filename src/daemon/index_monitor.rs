@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tracing::{info, warn};
 
 use super::writer::GuardedStore;
-use super::{Ingest, Tasks};
+use super::{Ingest, MissingSettings, Tasks};
 use crate::backoff::Backoff;
 use crate::daemon::telemetry::Condition;
 use crate::finding::{Finding, Status};
@@ -29,7 +29,7 @@ pub fn start(ingest: &Arc<Ingest>, condition: Condition, services: &mut Tasks) -
     };
     let ingest = ingest.clone();
     services.spawn(async move {
-        start_up(&ingest.store, &info, &condition).await?;
+        start_up(&ingest, &info, &condition).await?;
         let mut backoff = Backoff::new();
         tokio::time::sleep(INSPECT_INTERVAL).await;
         loop {
@@ -51,17 +51,21 @@ pub fn start(ingest: &Arc<Ingest>, condition: Condition, services: &mut Tasks) -
 
 /// Waits out an outage, but fails for what can never work.
 async fn start_up(
-    store: &Store,
+    ingest: &Ingest,
     info: &watch::Sender<Option<CollectionInfo>>,
     condition: &Condition,
 ) -> anyhow::Result<()> {
+    let store = &ingest.store;
     let (mut backoff, mut logged) = (Backoff::new(), HashSet::new());
     report(store.diagnose_url(), &mut logged)?;
     loop {
         let inspected = match store.diagnose().await {
             Ok(findings) => {
                 report(findings, &mut logged)?;
-                inspect(store, info, condition, true).await
+                match obstacle_to_an_index(ingest).await? {
+                    Some(why) => Err(Error::Other(why).into()),
+                    None => inspect(store, info, condition, true).await,
+                }
             }
             Err(error) => Err(error.into()),
         };
@@ -76,6 +80,21 @@ async fn start_up(
     // Ingest needs no lock, so the locks collection is diagnosed after readiness.
     let locks = Locks::new(&store.mongo.config);
     report(locks.diagnose().await, &mut logged)
+}
+
+/// An index for the wrong key would outlast this replica, and get the others' records refused.
+async fn obstacle_to_an_index(ingest: &Ingest) -> anyhow::Result<Option<String>> {
+    if matches!(
+        ingest.store.inspect().await,
+        Ok(Some(_)) | Err(Obstacle::Collation(_))
+    ) {
+        return Ok(None);
+    }
+    match ingest.roster.rules_in_the_way().await {
+        Ok(other) => Ok(other.map(|other| format!("{other}, so the unique index must wait"))),
+        Err(error) if error.is::<MissingSettings>() => Err(error),
+        Err(error) => Ok(Some(error.to_string())),
+    }
 }
 
 /// Logs each warning once, and turns a failure into an error.

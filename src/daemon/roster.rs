@@ -13,7 +13,9 @@ use tokio::time::{Instant, sleep, timeout};
 use tracing::debug;
 
 use super::telemetry::Condition;
-use crate::lock::{BEAT_INTERVAL, Heartbeat, Heartbeats, LAPSE, OtherRules, Replica, Role, Task};
+use crate::lock::{
+    BEAT_INTERVAL, Heartbeat, Heartbeats, LAPSE, OtherRules, Replica, Role, Task, UNLISTED_LAPSE,
+};
 use crate::mongo;
 
 const READ_INTERVAL: Duration = Duration::from_secs(1);
@@ -55,6 +57,8 @@ pub struct Roster {
     /// For each consumer task. `None` while it cannot take a turn.
     tasks: watch::Sender<Vec<Option<Task>>>,
     others: Mutex<(Vec<Replica>, Instant)>,
+    /// The last long gap between two reads, and its end.
+    outage: Mutex<Option<(Duration, Instant)>>,
     /// When the last read ended, whether or not it succeeded.
     tried_at: watch::Sender<Option<Instant>>,
     /// Held during a beat, so that none overtakes another. It is `true` once the replica has left.
@@ -69,6 +73,7 @@ impl Roster {
             claim: watch::Sender::new(Claim::None),
             tasks: watch::Sender::new(vec![None; tasks]),
             others: Mutex::new((Vec::new(), Instant::now())),
+            outage: Mutex::default(),
             tried_at: watch::Sender::new(None),
             has_left: false.into(),
         }
@@ -151,10 +156,32 @@ impl Roster {
         let asked = Instant::now();
         let beats = self.heartbeat.read().await;
         if let Ok(beats) = &beats {
-            *self.others.lock().unwrap_or_else(PoisonError::into_inner) = (beats.replicas(), asked);
+            let mut others = self.others.lock().unwrap_or_else(PoisonError::into_inner);
+            let gap = others.1.elapsed();
+            *others = (beats.replicas(), asked);
+            if gap > CURRENT_FOR && *self.claim.borrow() == Claim::Blocked {
+                *self.outage.lock().unwrap_or_else(PoisonError::into_inner) =
+                    Some((gap, Instant::now()));
+            }
         }
         self.tried_at.send_replace(Some(Instant::now()));
         beats
+    }
+
+    fn other_rules(&self, beats: &Heartbeats) -> Option<OtherRules> {
+        let outage = *self.outage.lock().unwrap_or_else(PoisonError::into_inner);
+        let recent = outage.filter(|(_, end)| end.elapsed() < UNLISTED_LAPSE);
+        let outage = recent.map_or(Duration::ZERO, |(gap, _)| gap + UNLISTED_LAPSE);
+        beats.other_rules(&self.heartbeat.fingerprint, outage)
+    }
+
+    /// Like `claim`, but it only looks.
+    pub async fn rules_in_the_way(&self) -> anyhow::Result<Option<OtherRules>> {
+        let beats = self.heartbeat.read().await?;
+        if !self.has_settings && beats.need_settings() {
+            return Err(MissingSettings.into());
+        }
+        Ok(self.other_rules(&beats))
     }
 
     /// Reads the other replicas' heartbeats, and asks for the claim unless it has it. Returns the
@@ -163,8 +190,8 @@ impl Roster {
         if *self.has_left.lock().await {
             return Ok(None);
         }
-        let (beats, fingerprint) = (self.read().await?, &self.heartbeat.fingerprint);
-        let mut other = beats.other_rules(fingerprint);
+        let beats = self.read().await?;
+        let mut other = self.other_rules(&beats);
         if self.has_claim()
             && other
                 .as_ref()
@@ -179,7 +206,7 @@ impl Roster {
             let asked = Instant::now();
             self.claim.send_replace(Claim::Asked);
             self.beat().await?;
-            other = self.read().await?.other_rules(fingerprint);
+            other = self.other_rules(&self.read().await?);
             if other.is_none() {
                 self.claim.send_replace(Claim::Held(asked));
                 self.tasks.send_modify(|_| {});

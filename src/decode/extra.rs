@@ -14,6 +14,7 @@ use crate::merge::{Rules, integer};
 
 /// Holds a value that was sent in place of an object into which a path leads.
 const OWN_VALUE: &str = "value";
+const UNREAD_SUFFIX: &str = "_unread";
 const MAX_PARENTS: usize = 8;
 
 struct Collector<'a> {
@@ -63,10 +64,20 @@ impl Collector<'_> {
                 format!("{}{name}", parent.sent).into()
             };
             let is_object = matches!(value, Json::Object(_));
-            match self.mapping.reach(&sent) {
-                _ if parent.is_stored && name.ends_with(STAMP_SUFFIX) => {}
+            let reach = match value.fields() {
+                // In a stored `extra`, a parent has stamps inside it and none beside it.
+                inner
+                    if parent.is_stored
+                        && inner.iter().any(|(name, _)| is_stamp(name, value))
+                        && object.field(&format!("{name}{STAMP_SUFFIX}")).is_none() =>
+                {
+                    Reach::Inside
+                }
+                _ => self.mapping.reach(&sent),
+            };
+            match reach {
+                _ if parent.is_stored && is_stamp(&name, object) => {}
                 Reach::Whole | Reach::Own if !parent.is_stored => {}
-                Reach::Inside if !parent.is_stored && matches!(value, Json::Array(_)) => {}
                 Reach::Inside if parent.depth < MAX_PARENTS => {
                     let inner = Parent {
                         sent: format!("{sent}."),
@@ -115,13 +126,33 @@ impl Collector<'_> {
         if self.rules.extra.is_none() || self.usage.is_full() {
             return None;
         }
-        let path = format!("{}{}", parent.stored, stored_name(name, parent.is_stored));
+        let mut path = format!("{}{}", parent.stored, stored_name(name, parent.is_stored));
+        // The mapping reads that field elsewhere, so `dedupe` must not move this value there.
+        if self
+            .rules
+            .table
+            .iter()
+            .any(|field| field.path.as_str() == path)
+        {
+            path += UNREAD_SUFFIX;
+        }
         let field = self.rules.extra_field(&path)?;
         let value = convert(value, 0, parent.is_stored);
         self.usage = self.usage.with(&field, None, value.as_raw_bson_ref())?;
-        self.updates.insert(path, ExtraUpdate { field, value });
-        Some(())
+        let replaced = self.updates.insert(path, ExtraUpdate { field, value });
+        replaced.is_none().then_some(())
     }
+}
+
+/// Whether this field of a stored object is the stamp of another, or of one that was unset.
+fn is_stamp(name: &str, object: &Json) -> bool {
+    let is_date = || {
+        object
+            .field(name)
+            .is_some_and(|time| time.field("$date").is_some())
+    };
+    let of = name.strip_suffix(STAMP_SUFFIX);
+    of.is_some_and(|of| object.field(of).is_some() || is_date())
 }
 
 /// Plain JSON with its text cleaned. What BSON cannot hold is kept as text.

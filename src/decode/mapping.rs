@@ -190,7 +190,7 @@ impl Mapping {
     }
 }
 
-fn put(message: &mut Value, path: &str, value: Value) {
+pub fn put(message: &mut Value, path: &str, value: Value) {
     let mut slot = message;
     for name in path.split('.') {
         if !slot.is_object() {

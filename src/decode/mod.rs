@@ -15,7 +15,7 @@ mod value;
 use std::borrow::Cow;
 
 pub use body::{GZIP_MAGIC, Labels, charset};
-pub use mapping::{Dates, Mapping};
+pub use mapping::{Dates, Mapping, put};
 pub use path::BODY;
 pub use tree::Json;
 pub use value::is_absent;

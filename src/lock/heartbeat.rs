@@ -261,11 +261,12 @@ impl Heartbeats {
         self.0.is_empty()
     }
 
-    /// An earlier release comes first, since it waits for no one.
-    pub fn other_rules(&self, fingerprint: &str) -> Option<OtherRules> {
+    /// An earlier release comes first, since it waits for no one. It may have missed its beats
+    /// during an `outage` that the reader has just seen.
+    pub fn other_rules(&self, fingerprint: &str, outage: Duration) -> Option<OtherRules> {
         let is_consuming = |beats: &&Beats| match beats.replicas {
             Some(_) => beats.running().any(|replica| replica.claims),
-            None => beats.now.saturating_duration_since(beats.seen_at) < UNLISTED_LAPSE,
+            None => beats.now.saturating_duration_since(beats.seen_at) < UNLISTED_LAPSE + outage,
         };
         let others = self
             .0

@@ -3,7 +3,7 @@
 use mongodb::bson::oid::ObjectId;
 use mongodb::bson::{DateTime, RawBsonRef};
 
-use super::document::{NOTHING, Value, View, entries, size};
+use super::document::{NOTHING, Value, View, entries, is_identical, size};
 use super::extra::{EXTRA, Usage};
 use super::history::{self, History};
 use super::rule::distinct;
@@ -233,7 +233,12 @@ impl<'v, 'a> Merge<'v, 'a> {
         let new = stamped(field, sent.iter(), self.options.now);
         let before = field.read(self.company.stored)?;
         let mut after = field.rule.apply(field, before.clone(), &new)?;
-        let (sources, has_source_changed) = self.merge_into_sources(field, sent)?;
+        let is_left_over = self.is_left_over(field, sent, &before, &after);
+        let needs_sources = field.is_derived() || is_left_over;
+        let (sources, has_source_changed) = self.merge_into_sources(field, sent, needs_sources)?;
+        if is_left_over && sources.iter().all(|source| source.value.differs(&before)) {
+            after.value = resolve(field, &sources, self.rules).value;
+        }
         let may_unpin = may_unpin(field, sent, self.rules);
         if may_unpin {
             let value = resolve(field, &sources, self.rules).value;
@@ -276,12 +281,36 @@ impl<'v, 'a> Merge<'v, 'a> {
         Ok(())
     }
 
-    /// Returns each source's value afterwards if the field is derived from them, and whether any
-    /// subdocument changes.
+    /// Whether a source loses against its own stored value, as under a pin that has been removed. If
+    /// that value stayed with no source to hold it, it would pass for an edit by hand.
+    fn is_left_over(
+        &self,
+        field: &Field,
+        sent: &[Sent],
+        before: &Stamped,
+        after: &Stamped,
+    ) -> bool {
+        if field.rule.takes_list() || before.value.is_none() || after.differs(before) {
+            return false;
+        }
+        let mut others = sent
+            .iter()
+            .filter(|sent| !is_identical(Some(sent.value), before.get()));
+        others.any(|sent| {
+            let mut own = self
+                .subdocuments
+                .iter()
+                .filter(|(source, _)| sent.record.sources.contains(source));
+            own.any(|(_, target)| !field.stamped(target.stored).differs(before))
+        })
+    }
+
+    /// Returns each source's value afterwards if `needs_sources`, and whether any subdocument changes.
     fn merge_into_sources(
         &mut self,
         field: &'a Field,
         sent: &[Sent<'a>],
+        needs_sources: bool,
     ) -> Result<(Vec<SourceValue<'a>>, bool), Conflict> {
         let (mut values, mut has_changed) = (Vec::new(), false);
         if !field.is_remembered() {
@@ -300,13 +329,13 @@ impl<'v, 'a> Merge<'v, 'a> {
                     .rule
                     .apply(field, before.clone(), &new)
                     .map_err(inside)?;
-                after = field.is_derived().then(|| merged.clone());
+                after = needs_sources.then(|| merged.clone());
                 if !merged.is_identical(&before) {
                     has_changed = true;
                     target.write_by_rule(field, &before, merged, None);
                 }
             }
-            if field.is_derived() {
+            if needs_sources {
                 values.push(SourceValue {
                     source: Some(*source),
                     written_at: None,

@@ -105,16 +105,12 @@ impl Edit<'_> {
         stored: Option<RawBsonRef>,
         before: &View,
     ) {
-        let can_be_parent = matches!(
-            stored,
-            None | Some(RawBsonRef::Null | RawBsonRef::Document(_))
-        );
         match self {
             Self::Set(value) | Self::Overwrite(value) | Self::Append { list: value, .. } => {
                 after.append(name, value.get());
             }
             Self::Remove => {}
-            Self::Inside(inside) if can_be_parent && inside.has_changes() => {
+            Self::Inside(inside) if inside.has_changes() => {
                 let parent = before.object(name).unwrap_or(&NOTHING);
                 let object = inside.apply(parent);
                 // A parent goes with its last field.

@@ -201,7 +201,9 @@ fn count_names(object: &View) -> usize {
     for (name, _) in object.fields() {
         if name.as_str().ends_with(STAMP_SUFFIX) {
             count += 1;
-        } else if let Some(inner) = object.object(name) {
+        } else if let Some(inner) = object.object(name)
+            && object.entry(format!("{name}{STAMP_SUFFIX}")).is_none()
+        {
             count += count_names(inner);
         }
     }

@@ -9,6 +9,7 @@ use mongodb::bson::{DateTime, RawBson, RawBsonRef};
 use regex::Regex;
 
 use super::document::{Entry, Value, View, entries, is_identical, type_name};
+use super::extra::EXTRA;
 use super::order::Ordered;
 use super::sources::{BY_SOURCE, Source};
 use super::{Edit, Edits, Rule, Rules, ValueType};
@@ -268,6 +269,7 @@ impl FieldPath {
     }
 
     /// A parent that is null counts as missing, and any other that is no object is a conflict.
+    /// Inside `extra` none is, since there a newer object takes the place of a single value.
     pub fn get<'a>(&self, document: &View<'a>) -> Result<Option<RawBsonRef<'a>>, Conflict> {
         let mut parent = document;
         for (depth, name) in self.names.iter().enumerate() {
@@ -285,6 +287,7 @@ impl FieldPath {
                 Some(entry) if is_last => return Ok(entry.value()),
                 Some(Entry::Object(object)) => parent = object,
                 Some(Entry::Value(RawBsonRef::Null)) => break,
+                Some(Entry::Value(_)) if depth > 0 && self.names[0] == *EXTRA => break,
                 Some(Entry::Value(other)) => {
                     return Err(Conflict::new(path(), *other, "an object"));
                 }

@@ -2,11 +2,12 @@
 //!
 //! ```text
 //! {began_at, was_named, unknown_until, last_at,
-//!  writes: [{at, stamp, stamps: [field], values: [{field, was | added | unknown}]}]}
+//!  writes: [{at, from, stamp, stamps: [field], values: [{field, was | added | unknown}]}]}
 //! ```
 //!
 //! A write says what its fields held before it. A recrawl moves all stamps at once, so they share one
-//! entry, and `stamps: true` repeats the last list of them.
+//! entry, and `stamps: true` repeats the last list of them. With `from`, an entry stands for all the
+//! recrawls from then until `at`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -43,6 +44,8 @@ pub struct History<'a> {
 #[derive(Clone)]
 pub struct Change<'a> {
     pub at: DateTime,
+    /// The first of the writes, if it stands for several that moved only the stamp.
+    pub from: Option<DateTime>,
     pub stamp: Option<DateTime>,
     pub before: Before<'a>,
 }
@@ -109,6 +112,7 @@ impl<'a> History<'a> {
             else {
                 continue;
             };
+            let from = write.get_datetime("from").ok();
             if let Some(names) = document::get(write, "stamps") {
                 last_names = Some(names)
                     .filter(|names| names.as_array().is_some())
@@ -119,7 +123,15 @@ impl<'a> History<'a> {
                     .filter_map(RawBsonRef::as_str)
                 {
                     let before = Before::Same;
-                    history.push(field, Change { at, stamp, before });
+                    history.push(
+                        field,
+                        Change {
+                            at,
+                            from,
+                            stamp,
+                            before,
+                        },
+                    );
                 }
             }
             for entry in list(write, "values").filter_map(RawBsonRef::as_document) {
@@ -129,7 +141,15 @@ impl<'a> History<'a> {
                     None => Before::Value(document::get(entry, "was").map(Value::Borrowed)),
                 };
                 if let Ok(field) = entry.get_str("field") {
-                    history.push(field, Change { at, stamp, before });
+                    history.push(
+                        field,
+                        Change {
+                            at,
+                            from,
+                            stamp,
+                            before,
+                        },
+                    );
                 }
             }
         }
@@ -185,7 +205,10 @@ impl<'a> History<'a> {
         let later = &changes[changes.partition_point(|change| change.at < since)..];
         let mut past = now.clone();
         for change in later.iter().rev() {
-            past.stamp = change.stamp;
+            // Amid recrawls that share an entry, the latest stamp that is possible is the likeliest.
+            let is_amid = change.from.is_some_and(|from| from < since);
+            let latest = past.stamp.min(Some(just_before(since))).filter(|_| is_amid);
+            past.stamp = change.stamp.max(latest);
             past.value = match &change.before {
                 Before::Same => past.value,
                 Before::Value(value) => value.clone(),
@@ -213,9 +236,17 @@ impl<'a> History<'a> {
             let (at, before) = (just_before(since), Before::Unknown);
             *changes = vec![Change {
                 at,
+                from: None,
                 stamp: None,
                 before,
             }];
+        } else if let Some(first) = later.into_iter().next()
+            && first.from.is_some_and(|from| from < since)
+        {
+            changes.push(Change {
+                at: just_before(since),
+                ..first
+            });
         }
     }
 
@@ -240,6 +271,18 @@ impl<'a> History<'a> {
         changed_at
     }
 
+    /// The history of one subdocument that is made of several, so far with no changes.
+    pub fn of_merged(histories: &[Self]) -> Self {
+        let all = || histories.iter();
+        Self {
+            began_at: all().map(|history| history.began_at).min().flatten(),
+            was_named: all().any(|history| history.was_named),
+            unknown_until: all().filter_map(|history| history.unknown_until).max(),
+            last_at: all().filter_map(|history| history.last_at).max(),
+            changes: IndexMap::new(),
+        }
+    }
+
     /// For a field that is moved out of `extra`.
     pub fn rename(&mut self, from: &str, to: &'a str) {
         for change in self.changes.shift_remove(from).unwrap_or_default() {
@@ -247,7 +290,7 @@ impl<'a> History<'a> {
         }
     }
 
-    /// Keeps the last `most` changes of each field.
+    /// Keeps the last `most` values of each field, and as many of its recrawls.
     pub fn trim(&mut self, most: usize) {
         let of_values = self
             .changes
@@ -283,7 +326,9 @@ impl<'a> History<'a> {
         let mut by_write = BTreeMap::<_, (Vec<&str>, RawArrayBuf)>::new();
         for (field, changes) in &self.changes {
             for change in changes {
-                let (stamps, values) = by_write.entry((change.at, change.stamp)).or_default();
+                let (stamps, values) = by_write
+                    .entry((change.at, change.from, change.stamp))
+                    .or_default();
                 let (name, value) = match &change.before {
                     Before::Same => {
                         stamps.push(field);
@@ -301,10 +346,12 @@ impl<'a> History<'a> {
             }
         }
         let (mut writes, mut last_names) = (RawArrayBuf::new(), Vec::new());
-        for ((at, stamp), (names, values)) in by_write {
+        for ((at, from, stamp), (names, values)) in by_write {
             let mut write = rawdoc! {"at": at};
-            if let Some(stamp) = stamp {
-                write.append(cstr!("stamp"), stamp);
+            for (name, time) in [(cstr!("from"), from), (cstr!("stamp"), stamp)] {
+                if let Some(time) = time {
+                    write.append(name, time);
+                }
             }
             if !names.is_empty() && names == last_names {
                 write.append(cstr!("stamps"), true);
@@ -336,9 +383,9 @@ fn without<'a>(list: RawBsonRef, added: RawBsonRef) -> Value<'a> {
 
 /// Drops one change if there are too many, and says whether it did.
 ///
-/// Changes of a stamp alone go first, each into the one before it. The first of them since a new
-/// value of any field stays and does not count. So the stamps from just before a bad crawl are kept
-/// however often it is repeated, and a stamp that is no longer exact is too early, never too late.
+/// A change of a stamp alone goes into the one before it. The first of them since a new value of any
+/// field stays and does not count, so the stamps from just before a bad crawl are kept however often
+/// it is repeated. Of the others, the one goes that tells the least for its age.
 fn trim_one(changes: &mut Vec<Change>, most: usize, value_writes: &[DateTime]) -> bool {
     let is_repeat = |index: usize| {
         let (earlier, change) = (&changes[index - 1], &changes[index]);
@@ -349,17 +396,34 @@ fn trim_one(changes: &mut Vec<Change>, most: usize, value_writes: &[DateTime]) -
             .iter()
             .any(|at| earlier.at < *at && *at <= change.at)
     };
-    let mut repeats = (1..changes.len()).filter(|index| is_repeat(*index));
+    let repeats: Vec<_> = (1..changes.len())
+        .filter(|index| is_repeat(*index))
+        .collect();
+    let stamp = |index: usize| {
+        changes[index]
+            .stamp
+            .map_or(0.0, |stamp| stamp.timestamp_millis() as f64)
+    };
+    let last = changes.len().saturating_sub(1);
+    let loss = |index: usize| {
+        let start = stamp(index - 1);
+        (stamp(last.min(index + 1)) - start) / (stamp(last) - start).max(1.0)
+    };
+    let least = repeats
+        .iter()
+        .min_by(|a, b| loss(**a).total_cmp(&loss(**b)));
+    if let Some(&index) = least.filter(|_| repeats.len() > most) {
+        let at = changes.remove(index).at;
+        let earlier = &mut changes[index - 1];
+        (earlier.from, earlier.at) = (earlier.from.or(Some(earlier.at)), at);
+        return true;
+    }
     let values = changes.iter().filter(|change| change.is_of_value()).count();
-    if values + repeats.clone().count() <= most {
-        return false;
-    }
-    if let Some(index) = repeats.next() {
-        changes[index - 1].at = changes.remove(index).at;
-    } else if let Some(index) = changes.iter().position(Change::is_of_value) {
-        forget_up_to(changes, index);
-    }
-    true
+    let oldest = changes
+        .iter()
+        .position(Change::is_of_value)
+        .filter(|_| values > most);
+    oldest.map(|index| forget_up_to(changes, index)).is_some()
 }
 
 fn forget_up_to(changes: &mut Vec<Change>, index: usize) {

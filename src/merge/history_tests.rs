@@ -261,3 +261,30 @@ fn the_histories_of_a_document_stay_within_their_bytes_and_the_oldest_value_goes
     let unknown = |time| since("b", time, rules).apply(&view).unwrap().unknown.len();
     assert_eq!((unknown(22), unknown(13)), (0, 1));
 }
+
+#[test]
+fn recrawls_after_the_time_do_not_let_an_older_value_of_another_source_win() {
+    let rules = &two_fields();
+    for (changes, recrawls) in [(1, 7), (1, 200), (6, 1), (6, 30)] {
+        let mut writes = (1..changes)
+            .map(|time| crawl(time, &time.to_string(), rules))
+            .collect_vec();
+        writes.push(crawl(7, "Leeds", rules));
+        writes.push((8, record("c", 8, vec![(2, "stale".into())], rules)));
+        writes.extend((10..=10 + recrawls).map(|time| crawl(time, "Leeds", rules)));
+        let stored = written(None, &writes, rules);
+        let retracted = since("b", 11, rules).apply(&rules.view(&stored)).unwrap();
+        assert_eq!(retracted.document.get_str("city").unwrap(), "Leeds");
+    }
+}
+
+#[test]
+fn an_earlier_value_that_the_present_rule_cannot_use_is_not_restored() {
+    let before = &rules(json!({"merge": {"n": "newest"}, "sources": LISTED}));
+    let write = |time, value: RawBson| (time, record("b", time, vec![(2, value)], before));
+    let stored = written(None, &[write(1, "abc".into()), write(5, 5.into())], before);
+    let rules =
+        &rules(json!({"merge": {"n": {"rule": "max", "type": "number"}}, "sources": LISTED}));
+    let retracted = since("b", 3, rules).apply(&rules.view(&stored)).unwrap();
+    assert!(retracted.unknown.contains("n") && retracted.document.get("n").unwrap().is_none());
+}

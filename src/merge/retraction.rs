@@ -73,8 +73,8 @@ impl Retraction<'_> {
             history.undo(path, self.since.unwrap_or(DateTime::MIN));
             let past = match past {
                 Past::Unchanged => continue,
-                Past::Known(past) => self.corrected(field, past),
-                Past::Unknown => {
+                Past::Known(past) if let Some(usable) = self.corrected(field, &past) => usable,
+                Past::Known(_) | Past::Unknown => {
                     unknown.extend(now.value.as_ref().map(|_| path.to_owned()));
                     Stamped::default()
                 }
@@ -93,7 +93,9 @@ impl Retraction<'_> {
             }
         }
 
-        let came_later = self.since.is_none() || history.began_at >= self.since;
+        let id = company.get(ID).and_then(RawBsonRef::as_object_id);
+        let began_at = history.began_at.or(id.map(|id| id.timestamp()));
+        let came_later = self.since.is_none() || began_at >= self.since;
         let mut by_source = Edits::default();
         if self.fields.is_empty() && came_later {
             by_source.put(&self.source.stored_name, Edit::Remove);
@@ -139,12 +141,14 @@ impl Retraction<'_> {
     }
 
     /// An earlier value may be one that the corrections have since replaced or removed.
-    fn corrected<'a>(&self, field: &Field, past: Stamped<'a>) -> Stamped<'a> {
-        match stored::read_value(past.get(), field, self.rules) {
+    /// `None` if its present rule cannot use it.
+    fn corrected<'a>(&self, field: &Field, past: &Stamped<'a>) -> Option<Stamped<'a>> {
+        Some(match stored::read_value(past.get(), field, self.rules) {
             reading if reading.is_lost() => Stamped::default(),
             Reading::Value { value, .. } => Stamped::new(Some(Value::Owned(value)), past.stamp),
-            _ => past,
-        }
+            Reading::Unconvertible => return None,
+            _ => past.clone(),
+        })
     }
 
     /// Brings the company's field in line with the new value of the subdocument at this index.
@@ -160,12 +164,18 @@ impl Retraction<'_> {
         let mut after = before.clone();
         after[index] = value;
         let mut result = follow(field, &stored, &before, &after, self.rules);
-        // A union gains nothing here, so an entry that it lacks was removed by hand.
+        // An entry that the sources had and the union lacks was removed by hand.
         if let (Rule::Union, false, Some(stored), Some(list)) =
             (field.rule, field.is_derived(), stored.get(), result.get())
         {
             let had: BTreeSet<_> = field.entries(stored).map(Ordered).collect();
-            let kept = entries(list).filter(|entry| had.contains(&Ordered(*entry)));
+            let lists = before.iter().filter_map(|source| source.value.get());
+            let held: BTreeSet<_> = lists
+                .flat_map(|list| field.entries(list))
+                .map(Ordered)
+                .collect();
+            let kept = entries(list)
+                .filter(|entry| had.contains(&Ordered(*entry)) || !held.contains(&Ordered(*entry)));
             result.value = Some(Value::owned(RawArrayBuf::from_iter(kept)));
         }
         field.write(edits, &stored, result);

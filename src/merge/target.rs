@@ -7,6 +7,7 @@ use super::document::{Value, View, entries, is_identical, size};
 use super::extra::Usage;
 use super::history::{self, Before, Change, HISTORY, History, LAST_AT, WRITES};
 use super::rule::as_listed;
+use super::sources::CHANGED_AT;
 use super::{Edit, Edits, Field, Options, Rule, Stamped};
 
 pub struct Target<'v, 'a> {
@@ -87,8 +88,15 @@ impl<'v, 'a> Target<'v, 'a> {
     fn remember(&mut self, field: &'a Field, stamp: Option<DateTime>, before: Before<'a>) {
         if self.history.is_some() && self.stored.raw().is_some() {
             let at = self.time;
-            self.changes
-                .push((field.path.as_str(), Change { at, stamp, before }));
+            self.changes.push((
+                field.path.as_str(),
+                Change {
+                    at,
+                    from: None,
+                    stamp,
+                    before,
+                },
+            ));
         }
     }
 
@@ -98,6 +106,16 @@ impl<'v, 'a> Target<'v, 'a> {
 
     /// With no guard and nothing dropped, so that it lands whatever others add.
     fn append_history(&mut self) -> bool {
+        // Only a whole history can say that a value has changed with no entry.
+        let last_at = self
+            .stored
+            .object(HISTORY)
+            .and_then(|history| history.get(LAST_AT));
+        let [changed_at, last_at] =
+            [self.stored.get(CHANGED_AT), last_at].map(|time| time?.as_datetime());
+        if changed_at > last_at {
+            return false;
+        }
         let writes = self
             .stored
             .object(HISTORY)

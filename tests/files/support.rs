@@ -80,9 +80,14 @@ pub fn dry_run_with(
 
 /// With a settings file, on a file in `tests/data/files/values`.
 pub fn dry_run_file(toml: &str, file: &str, options: &[&str]) -> Output {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/files/values");
+    // The settings file is not in that folder, and a path in it starts at the file.
+    let toml = toml.replace(
+        "_file = \"corrections",
+        &format!("_file = \"{folder}/corrections"),
+    );
     let mut settings = tempfile::NamedTempFile::new().unwrap();
     settings.write_all(toml.as_bytes()).unwrap();
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/files/values");
     let mut command = command();
     command.arg(file).args(options).current_dir(folder);
     run(command.arg("--config").arg(settings.path()))

@@ -336,11 +336,11 @@ async fn a_nearly_full_document_takes_a_record_for_which_an_earlier_one_makes_ro
     // The last would add more to the stored document than the first, but nothing after the second.
     let records = json!([
         {"name": "full", "source": "s".repeat(500)},
-        {"name": "full", "a": "-", "b": long("b")},
+        {"name": "full", "a": "x", "b": long("b")},
         {"name": "full", "b": long("c")},
     ]);
     scene.ingest([records]).await;
-    let last = doc! {"source": [], "a": "-", "b": long("c")};
+    let last = doc! {"source": [], "a": "x", "b": long("c")};
     assert_eq!(scene.companies().count_documents(last).await.unwrap(), 1);
     assert_mentions(&scene.rejects().await[0].1, &["index 0", "16 MB"]);
 }

@@ -96,6 +96,12 @@ async fn a_validator_that_forbids_a_field_of_the_workers_stops_check_and_run() {
     properties.insert("abbs_observed_at", doc! {"bsonType": "date"});
     properties.insert("contact", doc! {"bsonType": "object"});
     validate(&properties).await;
+    assert_mentions(
+        &check(&scene).await.exits(1).stdout,
+        &["forbids extra,", "record.extra"],
+    );
+    properties.insert("extra", doc! {"bsonType": "object"});
+    validate(&properties).await;
     check(&scene).await.exits(0);
     scene
         .ingest([json!({"name": "a", "abbs": ["b"], "contact": {"email": "c"}})])

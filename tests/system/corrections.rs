@@ -116,13 +116,13 @@ async fn dedupe_corrects_and_removes_single_values_but_not_by_a_row_that_lacks_a
     ];
     scene.companies().insert_many(&stored).await.unwrap();
     scene.file("c.csv", rows);
-    let report = scene.run(&["dedupe"]).await.exits(0).stdout;
-    assert_mentions(&report, &[r#""Rd" -> "Road""#, r#""none" -> nothing"#]);
     let refusal = scene.run(&["dedupe", "--apply"]).await.exits(2).stderr;
     assert_mentions(&refusal, &["line 5"]);
     assert_eq!(scene.documents().await, stored);
 
     scene.file("c.csv", format!("{rows},"));
+    let report = scene.run(&["dedupe"]).await.exits(0).stdout;
+    assert_mentions(&report, &[r#""Rd" -> "Road""#, r#""none" -> nothing"#]);
     scene.run(&["dedupe", "--apply"]).await.exits(0);
     assert_eq!(
         scene.documents().await,

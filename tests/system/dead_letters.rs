@@ -40,6 +40,7 @@ async fn the_listing_is_readable_and_safe_for_a_terminal() {
         .await;
     scene.ingest([]).await;
 
+    let scene = scene.with("record.fallback_encoding", "gbk");
     let text = scene.run(&["dead", "list"]).await.exits(0).stdout;
     assert_mentions(
         &text,

@@ -171,3 +171,28 @@ print(size, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024)";
         );
     }
 }
+
+#[tokio::test]
+async fn an_unread_field_stays_apart_and_an_object_can_follow_a_single_value() {
+    let mut scene = Scene::new().await.with("record.fields.source", "site");
+    scene
+        .ingest([json!({"name": "a", "site": "x", "source": "footer", "addr": "1 High St"})])
+        .await;
+    scene.set("record.merge.addr.city", "newest");
+    scene.run(&["dedupe", "--apply"]).await.exits(0);
+    scene
+        .ingest([json!({"name": "a", "addr": {"city": "L", "zip": "Z"}})])
+        .await;
+    let file = scene.file("a.json", r#"{"info": {"name": "a", "town": "T"}}"#);
+    let more = scene.file("b.json", r#"{"info": {"name": "a", "fax": "1"}}"#);
+    scene
+        .run(&["publish", &file, &more, "--field", "name=info.name"])
+        .await
+        .exits(0);
+    scene.ingest([]).await;
+    let company = scene.documents().await.remove(0);
+    assert_eq!(company.get_array("source").unwrap(), &["x".into()]);
+    let extra =
+        doc! {"source_unread": "footer", "addr": {"zip": "Z"}, "info": {"town": "T", "fax": "1"}};
+    assert_eq!(company.get_document("extra").unwrap(), &extra);
+}

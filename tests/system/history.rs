@@ -179,3 +179,36 @@ async fn a_renamed_source_takes_its_subdocument_along() {
     assert_eq!(company.get_str("city").unwrap(), "good");
     assert_eq!(company.get_document("by_source").unwrap().len(), 1);
 }
+
+#[tokio::test]
+async fn a_merge_and_a_correction_before_the_retraction_keep_the_earlier_values() {
+    let mut scene = configured(Scene::new().await, SETTINGS);
+    one_by_one(&scene, [said("a", JOBS, 1, "good")]).await;
+    let since = now();
+    let tagged = json!({"name": "a", "source": JOBS, "tags": "typo"});
+    one_by_one(&scene, [tagged, said("a - Home", JOBS, 2, "bad")]).await;
+    let file = scene.file("c.csv", "field,from,to\nname,a - Home,a\ntags,typo,fixed\n");
+    scene.set("record.corrections_file", &file);
+    scene.run(&["dedupe", "--apply"]).await.exits(0);
+    assert_mentions(&scene.run(&["dedupe"]).await.stdout, &["Nothing to fix"]);
+    retract(&scene, &[JOBS, "--since", &since]).await;
+    let company = only_company(&scene).await;
+    assert_eq!(company.get_str("city").unwrap(), "good");
+    assert_eq!(company.get_array("tags").unwrap(), &["good".into()]);
+}
+
+#[tokio::test]
+async fn a_removed_pin_gives_way_when_its_source_says_something_else() {
+    let mut scene = configured(Scene::new().await, SETTINGS).with("record.prefer", "manual");
+    one_by_one(
+        &scene,
+        [said("a", "manual", 1, "pin"), said("a", JOBS, 9, "newest")],
+    )
+    .await;
+    scene.set("record.prefer", "");
+    one_by_one(&scene, [said("a", "manual", 5, "another")]).await;
+    assert_eq!(
+        only_company(&scene).await.get_str("city").unwrap(),
+        "newest"
+    );
+}

@@ -133,7 +133,8 @@ async fn each_input_has_its_own_bindings_and_mapping_and_a_missing_exchange_stop
 
 #[tokio::test]
 async fn a_reject_leads_to_its_producer_and_is_replayed_to_its_own_input() {
-    let mut scene = with_inputs(Scene::new().await, TWO_INPUTS).with("log.level", "debug");
+    let mut scene = with_inputs(Scene::new().await.with("record.extra", "false"), TWO_INPUTS)
+        .with("log.level", "debug");
     declare_exchange(&scene).await;
     let worker = scene.worker().await;
     let properties = with_header("traceparent", "00-trace").with_message_id("m1".into());

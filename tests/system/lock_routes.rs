@@ -219,7 +219,7 @@ async fn waiters_are_bounded_starve_nothing_and_leave_when_they_hang_up() {
     let grant = granted(&worker, json!({"name": "job", "ttl_ms": 600_000})).await;
     let body = json!({"name": "job", "wait_ms": 300_000, "ttl_ms": 600_000}).to_string();
     let request = format!(
-        "POST /lock HTTP/1.1\r\nHost: x\r\nContent-Length: {}\r\n\r\n{body}",
+        "POST /lock HTTP/1.1\r\nHost: localhost\r\nContent-Length: {}\r\n\r\n{body}",
         body.len()
     );
     let mut waiters = Vec::new();

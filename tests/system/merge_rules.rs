@@ -280,7 +280,7 @@ async fn an_export_that_is_published_again_gives_the_same_values_types_and_stamp
     let original = scene.documents_with_all_stamps().await;
     for is_canonical in [false, true] {
         let export = |document: &Document| extended_json(document.into(), is_canonical).to_string();
-        let copy = configured(Scene::new().await, RULES);
+        let copy = configured(Scene::new().await, RULES).with("record.extra", "false");
         let file = copy.file("export.json", original.iter().map(export).join("\n"));
         assert_eq!(
             copy.run(&["publish", "--dry-run", &file])

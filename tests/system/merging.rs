@@ -22,7 +22,7 @@ async fn abbs_are_replaced_and_sources_grow_at_any_batch_size() {
             scene.documents().await,
             [
                 doc! {"name": "A", "abbs": [], "source": []},
-                doc! {"name": "a", "abbs": ["$source", "new"], "source": ["2", "1", "3", "$$NOW"]},
+                doc! {"name": "a", "abbs": ["$source", "new"], "source": ["2", "1", "3", "$$NOW"], "extra": {"city": "x"}},
                 doc! {"name": "\u{e9}", "abbs": [], "source": []},
             ]
         );
@@ -64,7 +64,7 @@ async fn other_writers_fields_stay_and_unchanged_records_are_not_written() {
         .publish([
             json!({"name": "b", "abbs": ["y"]}),
             json!({"name": "c", "abbs": ["x"], "source": ["2"]}),
-            json!({"name": "d", "source": ["2"], "city": "x"}),
+            json!({"name": "d", "source": ["2"]}),
             json!({"name": "e"}),
         ])
         .await;
@@ -186,7 +186,8 @@ async fn documents_that_cannot_take_a_record_refuse_only_that_record() {
 async fn a_batch_larger_than_a_command_is_split() {
     let scene = Scene::new().await;
     let large = |n| json!({"name": format!("{n}"), "source": ["x".repeat(1_000_000)]});
-    scene.ingest((0..40).map(large)).await;
+    scene.publish((0..40).map(large)).await;
+    scene.worker().await.acks(40).await;
     assert_eq!(
         scene.companies().count_documents(doc! {}).await.unwrap(),
         40

@@ -173,6 +173,7 @@ async fn a_slow_build_says_what_is_awaited_and_a_slow_scan_is_no_outage() {
     let findings = scene.run(&["check"]).await.exits(0).stdout;
     assert_mentions(&findings, &["took too long", "company-worker dedupe"]);
 
+    mongod.fail("failCommand", None).await;
     let point = "hangAfterStartingIndexBuildUnlocked";
     mongod.fail(point, Some(doc! {})).await;
     let worker = scene.spawn(&["run"]);

@@ -43,8 +43,11 @@ fn first_release_documents() -> Vec<Document> {
 }
 
 #[tokio::test]
-async fn with_no_new_settings_documents_have_the_bytes_of_the_first_release_but_for_new_stamps() {
-    let scene = Scene::new().await.with("worker.batch_size", "1");
+async fn without_extra_documents_have_the_bytes_of_the_first_release_but_for_new_stamps() {
+    let scene = Scene::new()
+        .await
+        .with("worker.batch_size", "1")
+        .with("record.extra", "false");
     scene
         .ingest(lines(include_str!("../data/first-release-messages.jsonl")))
         .await;

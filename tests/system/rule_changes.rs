@@ -128,7 +128,7 @@ async fn replicas_with_new_rules_wait_for_the_old_and_then_only_one_set_starts()
 
 #[tokio::test]
 async fn a_frozen_replicas_claim_lapses_and_it_then_waits_like_a_new_one() {
-    let mut scene = Scene::new().await;
+    let mut scene = Scene::new().await.with("record.merge.abbs", "newest");
     let frozen = scene.worker().await;
     frozen.signal(Signal::SIGSTOP);
     scene.set("record.merge.abbs", "union");
@@ -168,4 +168,20 @@ async fn forgotten_settings_are_refused_and_an_empty_file_means_the_defaults() {
         .drain([scene.spawn(&["--config", &empty, "run"]).ready().await])
         .await;
     scene.ingest([json!({"name": "a", "abbs": ["z"]})]).await;
+}
+
+#[tokio::test]
+async fn a_replica_with_another_key_builds_no_index_beside_those_that_consume() {
+    let mut scene = Scene::new().await.with("record.key", "name,country");
+    let worker = scene.worker().await;
+    scene.publish([json!({"name": "a", "country": "uk"})]).await;
+    worker.acks(1).await;
+    scene.set("record.key", "");
+    scene.run(&["run"]).await.exits(2);
+    scene.set("record.key", "name");
+    let waiting = scene.spawn(&["run"]);
+    waiting.turns_unready("other rules").await;
+    scene.publish([json!({"name": "a", "country": "fr"})]).await;
+    worker.acks(2).await;
+    assert_eq!(scene.documents().await.len(), 2);
 }

@@ -25,7 +25,7 @@ founded = { rule = "min", type = "date" }
 /// The documents without the times that come from a worker's clock. With `sorts`, lists are sorted.
 pub async fn comparable(scene: &Scene, sorts: bool) -> Vec<Document> {
     fn clean(fields: &mut Document, sorts: bool) {
-        for time in ["changed_at", "created_at", "updated_at", "_history"] {
+        for time in ["changed_at", "created_at", "updated_at"] {
             fields.remove(time);
         }
         for (_, value) in fields.iter_mut() {
@@ -277,7 +277,8 @@ async fn settings_that_cannot_work_exit_2_with_the_reason() {
 #[tokio::test]
 async fn a_validator_that_forbids_by_source_stops_check_and_run() {
     let scene = Scene::new().await;
-    let fields = doc! {"_id": {}, "name": {}, "abbs": {}, "abbs_observed_at": {}, "source": {}};
+    let fields =
+        doc! {"_id": {}, "name": {}, "abbs": {}, "abbs_observed_at": {}, "source": {}, "extra": {}};
     let schema = doc! {"additionalProperties": false, "properties": fields};
     let create = doc! {"create": "companies", "validator": {"$jsonSchema": schema}};
     scene.database.run_command(create).await.unwrap();

@@ -243,7 +243,10 @@ async fn the_environment_overrides_the_file() {
         .output()
         .await
         .exits(0);
-    assert_eq!(output.rows(), [json!({"name": "b", "abbs": ["c"]})]);
+    assert_eq!(
+        output.rows(),
+        [json!({"name": "b", "abbs": ["c"], "extra": {"file": "a"}})]
+    );
 }
 
 #[tokio::test]

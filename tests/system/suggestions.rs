@@ -74,7 +74,7 @@ async fn odd_names_stay_text_in_the_file_and_are_read_back_as_they_were() {
         "=\"1\"",
         "['x']",
         "'x",
-        "#N/A",
+        "#1",
         "示例（集团）",
     ];
     let pairs = odd.iter().enumerate().flat_map(|(n, name)| {

@@ -6,11 +6,12 @@ use anyhow::{anyhow, ensure};
 use encoding_rs::Encoding;
 use indexmap::IndexMap;
 use itertools::Itertools;
-use mongodb::bson::DateTime;
+use mongodb::bson::{DateTime, RawBson};
+use serde_json::Value;
 
 use super::remarks::{Remarks, advice_on_shape};
 use crate::decode::fields::{self, RecordReader};
-use crate::decode::{Dates, Decoder, Envelope, Json, Mapping, is_absent, json};
+use crate::decode::{Dates, Decoder, Envelope, Json, Mapping, is_absent, json, put};
 use crate::merge::sources::BY_SOURCE;
 use crate::merge::{Field, ID, Reason, Record, Rejection, Rules, Update};
 use crate::setting_types::FieldPaths;
@@ -191,11 +192,26 @@ impl Reader {
     /// Encodes the record, and fails if a worker would reject the body.
     fn message(&self, record: Record) -> Result<EncodedRecord, Rejection> {
         let named = record.naming_its_sources(&self.worker.rules);
-        let body = self
+        let mut body = self
             .worker
             .mapping
-            .to_json(&named, &self.worker.rules, self.dates)
-            .to_string();
+            .to_json(&named, &self.worker.rules, self.dates);
+        // A stamp beside a subfield tells the worker to merge it by itself, and not with its parent.
+        for update in record
+            .extra
+            .iter()
+            .filter(|update| update.value != RawBson::Null)
+        {
+            if let Some(stamp) = update
+                .field
+                .stamp
+                .as_ref()
+                .filter(|path| path.names.len() > 2)
+            {
+                put(&mut body, stamp.as_str(), Value::Null);
+            }
+        }
+        let body = body.to_string();
         let envelope = Envelope::default();
         self.worker.decode(body.as_bytes(), envelope, |_| ())?;
         Ok(EncodedRecord {

@@ -165,6 +165,7 @@ impl Scene {
                 {
                     continue;
                 }
+                Bson::Document(_) if name == "_history" => continue,
                 Bson::Document(inner) => self.remove_clock_stamps(inner),
                 _ => {}
             }

@@ -34,7 +34,7 @@ pub fn out_of_extra(company: &View, rules: &Rules) -> Option<RawDocumentBuf> {
 fn of_one(document: &View, rules: &Rules) -> Option<RawDocumentBuf> {
     let extra = document.object(EXTRA).filter(|_| rules.extra.is_some())?;
     let mut moves = Vec::new();
-    for field in &rules.table {
+    for field in rules.table.iter().filter(|field| !field.is_built_in()) {
         let Some(value) = field.value(extra) else {
             continue;
         };

@@ -1,5 +1,7 @@
 //! Merges and corrects a group's subdocuments, and makes the company follow from them. No I/O.
 
+use std::collections::BTreeSet;
+
 use indexmap::IndexMap;
 use itertools::Itertools;
 use mongodb::bson::raw::{CStr, CString, cstr};
@@ -8,9 +10,11 @@ use mongodb::bson::{DateTime, RawBsonRef, RawDocumentBuf};
 use super::merge::merge_fields;
 use crate::merge::document::{NOTHING, Value, View};
 use crate::merge::extra::STAMP_SUFFIX;
-use crate::merge::history::{HISTORY, History};
+use crate::merge::history::{self, Before, Change, HISTORY, History, Past};
 use crate::merge::sources::{BY_SOURCE, CHANGED_AT, Subdocument, values_of};
-use crate::merge::{Edit, Edits, FieldPath, Rules, adopted, follow, stored};
+use crate::merge::{
+    Edit, Edits, Field, FieldPath, Rule, Rules, Stamped, adopted, combine, follow, stored,
+};
 
 const OTHER: &CStr = cstr!("other");
 
@@ -155,20 +159,98 @@ fn merge_subdocuments(
     if let Some(last) = changes.max() {
         edits.put(CHANGED_AT, Edit::Set(Value::owned(last)));
     }
-    // Two histories do not tell what the merged values were, so it starts anew.
-    if views.len() > 1 && views.iter().any(|view| view.get(HISTORY).is_some()) {
-        let histories = views.iter().map(History::of).collect_vec();
-        let mut history = History::default();
-        history.forget(histories.iter().filter_map(|history| history.last_at).max());
-        history.began_at = histories
-            .iter()
-            .map(|history| history.began_at)
-            .min()
-            .flatten();
-        history.was_named = histories.iter().any(|history| history.was_named);
-        edits.put(HISTORY, Edit::Set(Value::owned(history.to_document())));
+    let extra = rules.extra_fields_in(&views.iter().collect_vec());
+    let fields = rules
+        .fields_with(&extra)
+        .filter(|field| field.is_remembered());
+    // A union's history names the entries that were added, which a correction may have changed.
+    let is_corrected =
+        |field: &Field| field.rule == Rule::Union && field.differs(&views[0], &rules.view(&merged));
+    if rules.history == 0 {
+        edits.put(HISTORY, Edit::Remove);
+    } else if views.iter().any(|view| view.get(HISTORY).is_some())
+        && (views.len() > 1 || fields.clone().any(is_corrected))
+    {
+        let history = merged_history(&views, &rules.view(&merged), fields, rules);
+        edits.put(HISTORY, Edit::Set(Value::owned(history)));
     }
     Some(edits.apply(&rules.view(&merged)))
+}
+
+/// What merging the subdocuments would have given before each of their writes.
+fn merged_history<'f>(
+    views: &[View],
+    merged: &View,
+    fields: impl Iterator<Item = &'f Field>,
+    rules: &Rules,
+) -> RawDocumentBuf {
+    let histories = views.iter().map(History::of).collect_vec();
+    let mut history = History::of_merged(&histories);
+    for field in fields {
+        let path = field.path.as_str();
+        let mut times = BTreeSet::new();
+        for own in &histories {
+            let changes = own
+                .changes(path)
+                .iter()
+                .flat_map(|change| [change.from, Some(change.at)]);
+            times.extend(changes.chain([own.began_at]).flatten());
+        }
+        times.retain(|at| Some(*at) > history.began_at.max(history.unknown_until));
+        let mut later = field.stamped(merged);
+        for at in times.into_iter().rev() {
+            let past = |(view, own): (&View<'_>, &History<'_>)| {
+                let now = field.stamped(view);
+                let past = match own.past(path, &now, at) {
+                    Past::Unchanged => now,
+                    Past::Known(past) => past,
+                    Past::Unknown => return None,
+                };
+                Some(Stamped::new(
+                    past.get().map(|value| Value::Owned(value.into())),
+                    past.stamp,
+                ))
+            };
+            let Some(pasts) = views
+                .iter()
+                .zip(&histories)
+                .map(past)
+                .collect::<Option<Vec<_>>>()
+            else {
+                history.push(
+                    path,
+                    Change {
+                        at,
+                        from: None,
+                        stamp: None,
+                        before: Before::Unknown,
+                    },
+                );
+                break;
+            };
+            let earlier = combine(field, pasts.iter(), rules);
+            if !earlier.is_identical(&later) {
+                let before = if earlier.differs(&later) {
+                    Before::Value(earlier.value.clone())
+                } else {
+                    Before::Same
+                };
+                history.push(
+                    path,
+                    Change {
+                        at,
+                        from: None,
+                        stamp: earlier.stamp,
+                        before,
+                    },
+                );
+            }
+            later = earlier;
+        }
+    }
+    history.trim(rules.history);
+    history::shrink(&mut [&mut history], history::MAX_BYTES);
+    history.to_document()
 }
 
 /// The subdocument without the values that the corrections remove, and without their stamps.
