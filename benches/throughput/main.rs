@@ -63,6 +63,7 @@ enum Part {
     Sources,
     Fields,
     Size,
+    Identifiers,
     Scale,
     Distance,
     Delay,
@@ -94,6 +95,9 @@ async fn main() -> Result<()> {
     }
     if wanted(Part::Size) {
         scaling::collection_size(&rig, args.rounds).await?;
+    }
+    if wanted(Part::Identifiers) {
+        scaling::identifiers(&rig, args.rounds, args.messages).await?;
     }
     if wanted(Part::Scale) {
         scaling::replicas(&rig, args.rounds, args.messages).await?;
@@ -211,8 +215,11 @@ fn comparisons(args: &Args) -> Result<Vec<(Workload, Setup)>> {
     let plain = workloads(args)?
         .into_iter()
         .map(|workload| (workload, Setup::default()));
+    let brackets = [Workload::all_new, Workload::recrawl]
+        .map(|plain| (plain(args.messages).with_brackets(), Setup::default()));
     let special = [listed, wide]
         .into_iter()
+        .chain(brackets)
         .filter(|(workload, _)| is_chosen(workload, args));
     Ok(plain.chain(special).collect())
 }

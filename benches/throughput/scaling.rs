@@ -132,6 +132,18 @@ pub async fn collection_size(rig: &Rig, rounds: u8) -> Result<()> {
     compare(rig, rounds, "a recrawl of all", &cases).await
 }
 
+pub async fn identifiers(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
+    let workloads = [true, false].map(|names| Workload::with_codes(messages, 1_000_000, names));
+    let setup = Setup {
+        has_identifier: true,
+        ..Setup::default()
+    };
+    let cases = workloads
+        .each_ref()
+        .map(|w| (w.name.clone(), w, setup.clone()));
+    compare(rig, rounds, "a recrawl among 1,000,000 documents", &cases).await
+}
+
 pub async fn distance(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
     let (recrawl, mut cases) = (Workload::recrawl(messages), Vec::new());
     for millis in [0, 50] {

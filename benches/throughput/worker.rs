@@ -6,6 +6,8 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use mongodb::IndexModel;
+use mongodb::bson::doc;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tokio::process::{Child, Command};
@@ -28,6 +30,8 @@ pub struct Setup {
     pub numbered_fields: usize,
     /// For `record.sources`.
     pub sources: &'static [&'static str],
+    /// The field `code` identifies a company.
+    pub has_identifier: bool,
     /// With one, each replica runs in a container with a CPU quota.
     pub image: Option<&'static str>,
 }
@@ -41,6 +45,7 @@ impl Default for Setup {
             mongo_url: None,
             numbered_fields: 0,
             sources: &[],
+            has_identifier: false,
             image: None,
         }
     }
@@ -84,6 +89,11 @@ impl Worker {
                 "COMPANY_WORKER__RECORD__SOURCES".into(),
                 setup.sources.join(","),
             ));
+        }
+        if setup.has_identifier {
+            for (key, value) in [("IDENTIFIERS", "code"), ("MERGE__CODE", "newest")] {
+                variables.push((format!("COMPANY_WORKER__RECORD__{key}"), value.into()));
+            }
         }
         let rules = DETAIL_RULES.iter().filter(|_| has_details);
         variables.extend(rules.map(|(key, rule)| {
@@ -185,6 +195,10 @@ pub async fn run(rig: &Rig, workload: &Workload, setup: &Setup) -> Result<Run> {
     match &workload.stored {
         Some(stored) => rig.restore_documents(stored).await?,
         None => rig.fill_collection(&workload.before).await?,
+    }
+    if setup.has_identifier {
+        let index = IndexModel::builder().keys(doc! {"code": 1}).build();
+        rig.companies().create_index(index).await?;
     }
     rig.fill_queue(&workload.bodies, workload.has_brokers_time)
         .await?;

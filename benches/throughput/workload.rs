@@ -150,6 +150,52 @@ impl Workload {
         workload
     }
 
+    /// A recrawl of `count` among so many stored companies, each of which has a code.
+    pub fn with_codes(count: usize, stored: usize, sends_names: bool) -> Self {
+        let coded = |mut record: Record, number: usize| {
+            record
+                .details
+                .insert("code".into(), format!("C{number:07}").into());
+            record
+        };
+        let known = Vec::from_iter((0..stored).map(|n| coded(company(n), n)));
+        // An odd step, so that a tenth still have changed.
+        let numbers = (0..count).map(|n| n * (((stored / count - 1) / 10) * 10 + 1));
+        let name = if sends_names {
+            "with names"
+        } else {
+            "with codes only"
+        };
+        let mut workload = Self::new(name, &known, numbers.map(|n| coded(recrawled(n), n)));
+        if !sends_names {
+            let unnamed = |record: &Record| Record {
+                name: String::new(),
+                ..record.clone()
+            };
+            workload.bodies = workload
+                .records
+                .iter()
+                .map(unnamed)
+                .flat_map(|r| serde_json::to_vec(&r))
+                .collect();
+        }
+        workload
+    }
+
+    /// The same workload with brackets in every name.
+    pub fn with_brackets(&self) -> Self {
+        let bracketed = |record: &Record| Record {
+            name: record.name.replace("科技", "（北京）"),
+            ..record.clone()
+        };
+        let before = Vec::from_iter(self.before.iter().map(bracketed));
+        Self::new(
+            &format!("brackets: {}", self.name),
+            &before,
+            self.records.iter().map(bracketed),
+        )
+    }
+
     pub fn has_details(&self) -> bool {
         (self.records.iter()).any(|record| record.details.contains_key("address"))
     }

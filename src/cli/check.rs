@@ -79,6 +79,9 @@ fn describe(rules: &Rules) -> String {
         format!("key {}", rules.key.join(" + ")),
         rules.table.iter().join(", "),
     ];
+    for field in rules.identifier_fields() {
+        parts.push(format!("identifier {}", field.path));
+    }
     if rules.timestamps {
         parts.push("timestamps".into());
     }

@@ -47,7 +47,7 @@ pub struct Choice {
     /// Only the letter with this id; may be repeated
     #[arg(long)]
     id: Vec<String>,
-    /// Only letters with this reason: malformed, invalid, too_large, refused, or one of the broker's
+    /// Only letters with this reason: malformed, invalid, too_large, refused, unmatched, or one of the broker's
     #[arg(long)]
     reason: Vec<String>,
     /// At most this many, oldest first

@@ -4,7 +4,7 @@ use indicatif::ProgressBar;
 use serde_json::json;
 
 use super::output::{Format, printable};
-use super::{rewriting, suggest};
+use super::{rewriting, suggest, undo};
 use crate::settings::Settings;
 use crate::text::counted;
 use crate::tools::repair::dedupe::{self, Summary, Tally};
@@ -21,6 +21,9 @@ pub struct Args {
     /// Print a corrections file, for review, that renames companies which share a value of this field
     #[arg(long, value_name = "FIELD", conflicts_with = "apply")]
     suggest: Option<String>,
+    /// Take back this company's last merge or rename; with several fields in record.key, repeat it
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["suggest", "move_keyless"])]
+    undo: Vec<String>,
     #[command(flatten)]
     format: Format,
 }
@@ -28,6 +31,8 @@ pub struct Args {
 pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
     if let Some(field) = &args.suggest {
         return suggest::run(field, args.format, settings).await;
+    } else if !args.undo.is_empty() {
+        return undo::run(&args.undo, args.apply, args.format, settings).await;
     }
     let store = rewriting::store(settings);
     if !args.apply {
@@ -91,6 +96,7 @@ fn describe(report: &Summary) -> String {
             &report.in_extra,
             "with a field under extra that now has a rule",
         ),
+        (&report.half_merged, "whose merge was interrupted"),
         (&report.renamed, "that the corrections rename"),
         (&report.blocked, "that the corrections block"),
         (

@@ -17,15 +17,23 @@ pub fn report(changes: &Changes, rules: &Rules, format: Format) -> anyhow::Resul
             "{records} would be refused, such as {samples}"
         ));
     }
+    if changes.unmatched.count > 0 {
+        let records = counted(changes.unmatched.count, "record");
+        let samples = changes.unmatched.samples.join("; ");
+        output::note(format_args!(
+            "{records} would be unmatched, such as: {samples}"
+        ));
+    }
     let fields = fields(changes, rules).map(|(name, changes)| {
         let counts = json!({"filled": changes.filled.count, "changed": changes.changed.count});
         (name, counts)
     });
     let (records, new) = (changes.records, changes.new.count);
-    format.report(
-        json!({"records": records, "new": new, "fields": fields.collect::<Value>()}),
-        describe(changes, rules),
-    )
+    let mut row = json!({"records": records, "new": new, "fields": fields.collect::<Value>()});
+    if !rules.identifiers.is_empty() {
+        row["unmatched"] = changes.unmatched.count.into();
+    }
+    format.report(row, describe(changes, rules))
 }
 
 /// The table's fields, and `extra` if anything would happen to it.

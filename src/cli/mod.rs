@@ -15,6 +15,7 @@ mod roles;
 mod show;
 mod status;
 mod suggest;
+mod undo;
 mod why;
 
 use std::path::PathBuf;

@@ -8,12 +8,13 @@ use serde_json::json;
 
 use super::Usage;
 use super::output::{Format, printable_lines};
-use super::rewriting;
+use super::{rewriting, show};
 use crate::merge::extra::EXTRA;
 use crate::merge::sources::OTHER;
 use crate::merge::{Retraction, Rules, ValueType};
 use crate::settings::Settings;
 use crate::text::{self, counted};
+use crate::tools::find::By;
 use crate::tools::repair::retract::{Summary, retract};
 use crate::tools::repair::shown;
 
@@ -40,8 +41,20 @@ pub struct Args {
 pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
     let (store, rules) = (rewriting::store(settings), &settings.rules);
     let retraction = retraction(&args, rules).map_err(Usage)?;
-    let key = args.name.iter().map(|part| rules.clean_key_part(part));
-    let filter = store.key_filter(&key.collect_vec());
+    let mut key = args
+        .name
+        .iter()
+        .map(|part| rules.clean_key_part(part))
+        .collect_vec();
+    if !key.is_empty() {
+        let name = &mut key[rules.name_place()];
+        let renamed = rules.corrections.name(name.clone());
+        match show::company(&store, &args.name, By::Names).await? {
+            Some(stored) => key = stored.to_vec(),
+            None => *name = renamed.unwrap_or(name.clone()),
+        }
+    }
+    let filter = store.key_filter(&key);
     let mut summary = Summary::default();
     if !args.apply {
         let bar = &mut ProgressBar::hidden();

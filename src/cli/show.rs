@@ -8,19 +8,20 @@ use mongodb::bson::raw::CStr;
 use mongodb::bson::{RawDocument, RawDocumentBuf};
 
 use super::Usage;
-use super::output::{Format, Printable};
+use super::output::{self, Format, Printable};
 use super::why::Why;
 use crate::merge::sources::BY_SOURCE;
-use crate::merge::{NAME, Rules};
+use crate::merge::{Key, Rules};
 use crate::settings::Settings;
-use crate::store::Json;
+use crate::store::{Json, Store};
+use crate::tools::find::{By, find};
 use crate::tools::repair::scan;
 
 const MAX_NAME_WIDTH: usize = 60;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The name, or a value for each field of record.key
+    /// The name, a former name, an identifier or a short name; and any further fields of record.key
     #[arg(required = true)]
     key: Vec<String>,
     /// Print each source's value for each field, and which one the company has
@@ -43,14 +44,12 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
             "--why needs record.sources, without which the worker does not remember who said what"
         )))?;
     }
-    let key: Vec<_> = args
-        .key
-        .into_iter()
-        .map(|part| rules.clean_key_part(&part))
-        .collect();
+    let absent = || missing(&args.key, rules);
+    let key = company(&store, &args.key, By::Anything)
+        .await?
+        .with_context(absent)?;
     let mut found = pin!(scan::whole(&store, store.key_filter(&key)).await?);
-    let company = found.try_next().await?;
-    let company = company.with_context(|| missing(&key, rules))?;
+    let company = found.try_next().await?.with_context(absent)?;
     if args.why {
         let why = Why::new(&company, rules);
         args.format
@@ -63,6 +62,15 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         args.format.report(Json((&shown).into()), text)?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Also says on standard error what could not be searched.
+pub async fn company(store: &Store, given: &[String], by: By) -> anyhow::Result<Option<Key>> {
+    let matches = find(store, given, by).await?;
+    if let Some(advice) = matches.advice(store.name()) {
+        output::note(advice);
+    }
+    Ok(matches.one()?.cloned())
 }
 
 fn describe(company: &RawDocument, out: &mut fmt::Formatter) -> fmt::Result {
@@ -82,7 +90,7 @@ fn describe(company: &RawDocument, out: &mut fmt::Formatter) -> fmt::Result {
 }
 
 fn missing(key: &[String], rules: &Rules) -> String {
-    let name = &key[rules.key.iter().position(|f| f == NAME).unwrap_or_default()];
+    let name = &rules.clean_key_part(&key[rules.name_place()]);
     let why = match rules.corrections.name(name.clone()) {
         None => "; the corrections block that name".into(),
         Some(new) if new != *name => format!("; the corrections rename it to {new}"),

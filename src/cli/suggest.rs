@@ -12,7 +12,7 @@ use super::output::{self, Format, printable};
 use crate::merge::{FieldPath, NAME};
 use crate::settings::Settings;
 use crate::text::{self, counted};
-use crate::tools::repair::dedupe::suggest::{MAX_NAMES, Rename, Suggestions, suggest};
+use crate::tools::repair::dedupe::suggest::{MAX_NAMES, Rename, Said, Suggestions, suggest};
 
 pub async fn run(field: &str, format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
     let rules = &settings.rules;
@@ -37,17 +37,36 @@ pub async fn run(field: &str, format: Format, settings: &Settings) -> anyhow::Re
         output::line("field,from,to")?;
     }
     let mut unprintable = 0;
-    for (from, Rename { to, value }) in &found.renames {
+    for (from, Rename { to, value, sources }) in &found.renames {
         // CSV cannot escape control characters, so they would reach the terminal.
         if !format.json && [from, to].iter().any(|name| printable(name) != **name) {
             unprintable += 1;
             continue;
         }
-        let row = json!({"field": NAME, "from": from, "to": to, "value": value});
+        let row = json!({"field": NAME, "from": from, "to": to, "value": value,
+            "sources": {"from": sources[0], "to": sources[1]}});
         format.report(row, format_args!("{NAME},{},{}", cell(from), cell(to)))?;
+        if !format.json {
+            let [old, new] = sources
+                .each_ref()
+                .map(|said| said.iter().map(describe).join(", "));
+            output::note(format_args!(
+                "    {field} {value:?}; old name: {old}; new name: {new}"
+            ));
+        }
     }
     explain(&found, field, unprintable);
     Ok(ExitCode::SUCCESS)
+}
+
+fn describe(said: &Said) -> String {
+    let time = said.observed_at.as_ref().map(|time| format!(" at {time}"));
+    let values = said
+        .values
+        .iter()
+        .map(|value| format!(" {value:?}"))
+        .join("");
+    format!("{}{values}{}", said.source, time.unwrap_or_default())
 }
 
 /// The name as a CSV cell. A spreadsheet would run a name that looks like a formula, and rewrite
@@ -78,6 +97,10 @@ fn explain(found: &Suggestions, field: &str, unprintable: u64) {
     }
     const AGAIN: &str = "run this again once these are in the corrections";
     for (count, why) in [
+        (
+            found.told_apart,
+            format!("of two companies to which one source gives different values of {field}"),
+        ),
         (
             found.conflicts,
             format!("of names that already have another; {AGAIN}"),

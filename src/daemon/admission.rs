@@ -7,8 +7,10 @@ use tokio::task::{spawn_blocking, yield_now};
 
 use super::arrival::{Times, TimesAhead};
 use super::budget::{Budget, Credit};
+use super::matcher;
 use super::message_log::DroppedFields;
-use super::scheduler::{Reply, Scheduler, Submission};
+use super::scheduler::{Job, Reply, Scheduler, Submission};
+use super::writer::GuardedStore;
 use crate::amqp::{Content, Message};
 use crate::daemon::telemetry::Metrics;
 use crate::decode::{Decoded, Decoder, Envelope, Json};
@@ -17,6 +19,8 @@ use crate::merge::{Reason, Record, Rejection};
 pub struct Admission {
     budget: Budget,
     scheduler: Scheduler,
+    /// Where companies are looked up. Without it, each record goes by its own key.
+    store: Option<GuardedStore>,
     metrics: Arc<Metrics>,
     /// What is left of the records' share.
     room: Arc<Semaphore>,
@@ -58,10 +62,16 @@ fn validate(
 }
 
 impl Admission {
-    pub fn new(budget: Budget, scheduler: Scheduler, metrics: Arc<Metrics>) -> Self {
+    pub fn new(
+        budget: Budget,
+        scheduler: Scheduler,
+        store: Option<GuardedStore>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
         Self {
             budget,
             scheduler,
+            store,
             ahead: TimesAhead::new(metrics.times_ahead.clone()),
             metrics,
             room: Arc::new(Semaphore::new(budget.records)),
@@ -97,7 +107,23 @@ impl Admission {
         input: usize,
         decoder: &Arc<Decoder>,
         times: &Times,
+        received: mpsc::UnboundedReceiver<(Message, Reply)>,
+    ) -> anyhow::Result<()> {
+        let (out, jobs) = mpsc::unbounded_channel();
+        let (admitted, ()) = tokio::join!(
+            self.admit(input, decoder, times, received, out),
+            matcher::run(jobs, self.store.as_ref(), &self.scheduler),
+        );
+        admitted
+    }
+
+    async fn admit(
+        &self,
+        input: usize,
+        decoder: &Arc<Decoder>,
+        times: &Times,
         mut received: mpsc::UnboundedReceiver<(Message, Reply)>,
+        out: mpsc::UnboundedSender<Vec<Job>>,
     ) -> anyhow::Result<()> {
         let mut credit = Credit::new(&self.budget, &self.room);
         while let Some((message, reply)) = received.recv().await {
@@ -112,7 +138,7 @@ impl Admission {
                     let arrival = times.arrival(&message, &self.ahead);
                     let give_time =
                         |record: &mut Record| times.give(record, arrival, &message, &self.ahead);
-                    self.submit(decoder, valid, submission, give_time, &mut credit)
+                    self.submit(decoder, valid, submission, give_time, &mut credit, &out)
                         .await?;
                 }
             }
@@ -167,6 +193,7 @@ impl Admission {
         mut submission: Submission,
         give_time: impl Fn(&mut Record),
         credit: &mut Credit<'_>,
+        out: &mpsc::UnboundedSender<Vec<Job>>,
     ) -> anyhow::Result<()> {
         let (mut decoded, body) = (valid.decoded, &valid.body);
         self.metrics.dropped_fields.inc_by(decoded.dropped_fields);
@@ -177,7 +204,7 @@ impl Admission {
             let memory = credit
                 .spend(decoded.records.iter().map(Record::weight).sum())
                 .await?;
-            (self.scheduler).submit_jobs(submission.jobs(decoded.records, memory));
+            let _ = out.send(submission.jobs(decoded.records, memory));
             return Ok(());
         }
         let read_again =
@@ -199,7 +226,7 @@ impl Admission {
                 slice.push(record);
             }
             let memory = credit.spend(weight).await?;
-            self.scheduler.submit_jobs(submission.jobs(slice, memory));
+            let _ = out.send(submission.jobs(slice, memory));
             if weight >= self.budget.slice {
                 yield_now().await;
             }

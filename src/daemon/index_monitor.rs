@@ -1,4 +1,4 @@
-//! Keeps the unique index in place, and readiness true while the queue is idle.
+//! Keeps the indexes in place, and readiness true while the queue is idle.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -151,6 +151,16 @@ async fn inspect(
         } else {
             // Quietly, so as not to hide why the last build failed.
             store.build_index().await?;
+        }
+        found = store.inspect().await;
+    }
+    if let Ok(Some(CollectionInfo { unindexed, .. })) = &found
+        && !unindexed.is_empty()
+    {
+        info.send_replace(found.as_ref().ok().cloned().flatten());
+        for path in unindexed {
+            condition.fails(format_args!("building the index on the identifier {path}"));
+            store.build_identifier_index(path).await?;
         }
         found = store.inspect().await;
     }

@@ -97,8 +97,9 @@ impl Ingest {
             );
         }
         let writable = health.pending("mongodb");
+        let store = index_monitor::start(&ingest, writable.clone(), services);
         let (scheduler, scheduling) = Scheduler::new(
-            index_monitor::start(&ingest, writable.clone(), services),
+            store.clone(),
             settings,
             rules.clone(),
             ingest.metrics.clone(),
@@ -112,7 +113,12 @@ impl Ingest {
             ingest: ingest.clone(),
             roster: ingest.roster.clone(),
             spool: settings.spool(),
-            admission: Admission::new(Budget::DEFAULT, scheduler, ingest.metrics.clone()),
+            admission: Admission::new(
+                Budget::DEFAULT,
+                scheduler,
+                Some(store),
+                ingest.metrics.clone(),
+            ),
             room_for_letters: Semaphore::new(Budget::DEFAULT.letters),
             writable,
             stop: stop.clone(),

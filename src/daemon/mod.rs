@@ -11,6 +11,7 @@ pub mod http;
 mod index_monitor;
 mod ingest;
 mod inputs;
+mod matcher;
 mod message_log;
 mod renewal;
 mod role;

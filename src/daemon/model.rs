@@ -258,7 +258,7 @@ async fn run(seed: u64) {
     // There is at most one long outage, of the store or of the dead queues.
     let (outage, kind) = (5 * CONSUMER_TIMEOUT, random.u8(..3));
     let model = Model {
-        admission: Admission::new(BUDGET, scheduler, metrics),
+        admission: Admission::new(BUDGET, scheduler, None, metrics),
         decoder: Decoder::new(rules.clone(), Mapping::identity(&rules), 1 << 20).into(),
         spool: Spool::new(
             BUDGET.messages,

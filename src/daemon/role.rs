@@ -189,7 +189,10 @@ impl<'a> Seat<'a> {
             if peers.lock() > self.lock.load(Relaxed) {
                 return Leave::Drain;
             }
-            let invites = active.invites(&queue, self.times.has_times.load(Relaxed), &peers, now);
+            // An identifier can come from an earlier message, which another replica might hold.
+            let has_identifiers = !self.intake.decoder.rules.identifiers.is_empty();
+            let may_share = self.times.has_times.load(Relaxed) && !has_identifiers;
+            let invites = active.invites(&queue, may_share, &peers, now);
             self.times
                 .is_shared
                 .store(active.is_shared(invites, &peers, now), Relaxed);

@@ -10,6 +10,7 @@ use crate::merge::Key;
 use crate::store::{Batch, Class, CollectionInfo, Failure, Report};
 
 /// The store, for as long as it has its unique index.
+#[derive(Clone)]
 pub struct GuardedStore {
     pub ingest: Arc<Ingest>,
     pub info: watch::Receiver<Option<CollectionInfo>>,

@@ -2,14 +2,17 @@
 
 use std::borrow::Cow;
 
-use mongodb::bson::DateTime;
+use mongodb::bson::{DateTime, RawBson};
 
 use super::json::{HALF_SURROGATE, HUGE_INTEGER};
-use super::mapping::{Mapping, Paths};
+use super::mapping::Mapping;
+use super::path::{KEY, Keyed};
 use super::tally::{Presence, Tally};
 use super::value::{FieldReader, is_absent, wrong_type};
 use super::{Json, extra, time, unset};
 use crate::merge::Reason::{Invalid, TooLarge};
+use crate::merge::document::entries;
+use crate::merge::rule::distinct;
 use crate::merge::sources::SourceSet;
 use crate::merge::{Key, MAX_KEY_BYTES, NAME, Record, Rejection, Rules, Update, ValueType};
 use crate::text;
@@ -29,6 +32,7 @@ pub struct RecordReader<'a> {
     mapping: &'a Mapping,
     /// The values of the paths that start with `@`, which are the same for every record.
     outside: Vec<(&'a str, Json)>,
+    reads_key: bool,
     copied_bytes: usize,
     /// The place in the tally of the field that caused a rejection.
     at_fault: Option<(usize, Presence)>,
@@ -42,9 +46,18 @@ impl<'a> RecordReader<'a> {
             rules,
             mapping,
             outside: mapping.all().flatten().filter_map(look_up).collect(),
+            reads_key: mapping.root.is_some() && mapping.all().flatten().any(|path| path == KEY),
             copied_bytes: 0,
             at_fault: None,
             tally: Tally::new(mapping),
+        }
+    }
+
+    /// Gives `@key` its value for the next record.
+    pub fn set_key(&mut self, key: Option<&str>) {
+        if self.reads_key {
+            self.outside.retain(|(path, _)| *path != KEY);
+            self.outside.extend(key.map(|key| (KEY, key.into())));
         }
     }
 
@@ -75,11 +88,18 @@ impl<'a> RecordReader<'a> {
         if !matches!(object, Json::Object(_)) {
             return Err(wrong_type("a record", "a JSON object", object));
         }
-        let Some(key) = self.key(object)? else {
+        let lacks_name = self.lacks_name(object)?;
+        let key = if lacks_name {
+            self.partial_key(object)?
+        } else {
+            self.key(object)?
+        };
+        let Some(key) = key else {
             return Ok(None);
         };
         let mut record = Record {
             key,
+            lacks_name,
             observed_at: self.observed_at(object)?,
             arrival: None,
             updates: Vec::with_capacity(2),
@@ -94,8 +114,46 @@ impl<'a> RecordReader<'a> {
         unset::read(object, &mut record, rules)?;
         record.add_sources(&mapping.sources);
         record.find_sources(rules);
+        if lacks_name && record.identifiers(rules).next().is_none() {
+            let (place, identifiers) = (rules.name_place(), rules.identifiers.iter());
+            let paths = identifiers.flat_map(|row| &mapping.table[*row]);
+            let paths: Vec<_> = mapping.key[place].iter().chain(paths).cloned().collect();
+            return Err(self.blame(place, Presence::Absent, missing(&paths, object)));
+        }
         self.tally.records += 1;
         Ok(Some(record))
+    }
+
+    /// Whether the record must go by an identifier.
+    fn lacks_name(&mut self, object: &Json) -> Result<bool, Rejection> {
+        if self.rules.identifiers.is_empty() {
+            return Ok(false);
+        }
+        let place = self.rules.name_place();
+        let name = self.find(object, place, &self.mapping.key[place], None)?;
+        Ok(name.is_none_or(|(_, name)| {
+            is_absent(&name, None, self.rules) || name.entries().is_empty()
+        }))
+    }
+
+    /// The parts that the record lacks are empty.
+    fn partial_key(&mut self, object: &Json) -> Result<Option<Key>, Rejection> {
+        let mut parts = Vec::new();
+        for (place, paths) in self.mapping.key.iter().enumerate() {
+            let found = self.find(object, place, paths, None)?;
+            let is_name = place == self.rules.name_place();
+            match found.filter(|(_, value)| !is_name && !is_absent(value, None, self.rules)) {
+                Some((path, value)) => {
+                    parts.push(key_part(path, &value, &mut 0, self.rules)?);
+                    self.tally.count(place, Presence::Present);
+                }
+                None => {
+                    parts.push(String::new());
+                    self.tally.count(place, Presence::Absent);
+                }
+            }
+        }
+        Ok(Some(parts.into()))
     }
 
     fn key(&mut self, object: &Json) -> Result<Option<Key>, Rejection> {
@@ -134,14 +192,23 @@ impl<'a> RecordReader<'a> {
 
     fn update(&mut self, object: &Json, row: usize) -> Result<Option<Update>, Rejection> {
         let (rules, place) = (self.rules, self.mapping.key.len() + row);
-        let value_type = rules.table[row].value_type.as_ref();
-        let found = self.find(object, place, &self.mapping.table[row], value_type)?;
+        let (field, paths) = (&rules.table[row], &self.mapping.table[row]);
+        let value_type = field.value_type.as_ref();
         let (mut value, mut skipped) = (None, None);
-        if let Some((path, found)) = found.filter(|(_, v)| !is_absent(v, value_type, rules)) {
-            let mut reader = FieldReader::new(rules, row, path);
-            value =
-                (reader.read(&found)).map_err(|why| self.blame(place, Presence::Invalid, why))?;
-            skipped = reader.skipped;
+        let alternatives = if field.rule.takes_list() {
+            1
+        } else {
+            usize::MAX
+        };
+        for paths in paths.chunks(alternatives) {
+            let found = self.find(object, place, paths, value_type)?;
+            if let Some((path, found)) = found.filter(|(_, v)| !is_absent(v, value_type, rules)) {
+                let mut reader = FieldReader::new(rules, row, path, self.mapping.is_extracted);
+                let read = reader.read(&found);
+                let read = read.map_err(|why| self.blame(place, Presence::Invalid, why))?;
+                value = value.into_iter().chain(read).reduce(joined);
+                skipped = skipped.or(reader.skipped);
+            }
         }
         let is_given = row == Rules::SOURCE_ROW && !self.mapping.sources.is_empty();
         let presence = match skipped {
@@ -161,7 +228,7 @@ impl<'a> RecordReader<'a> {
         &mut self,
         object: &'j Json,
         place: usize,
-        paths: &'j Paths,
+        paths: &'j [String],
         value_type: Option<&ValueType>,
     ) -> Result<Option<Found<'j>>, Rejection> {
         let mut first = None;
@@ -197,18 +264,24 @@ impl<'a> RecordReader<'a> {
     }
 }
 
+fn joined(first: RawBson, second: RawBson) -> RawBson {
+    let lists = [first.as_raw_bson_ref(), second.as_raw_bson_ref()];
+    distinct(lists.into_iter().flat_map(entries)).into()
+}
+
 /// What stands for records in a message: the values at `root`, or their entries if they are lists.
 /// Also says whether that is one value and no list.
 pub fn objects<'a>(
     body: &'a Json,
     root: Option<&str>,
-) -> Result<(impl Iterator<Item = &'a Json> + use<'a>, bool), Rejection> {
+) -> Result<(impl Iterator<Item = Keyed<'a>> + use<'a>, bool), Rejection> {
     let roots = match root {
-        Some(root) => (body.all_at(root)).ok_or_else(|| missing(&[root.into()], body))?,
-        None => vec![body],
+        Some(root) => (body.all_at(root, None)).ok_or_else(|| missing(&[root.into()], body))?,
+        None => vec![(None, body)],
     };
-    let is_one = matches!(roots[..], [root] if !matches!(root, Json::Array(_)));
-    Ok((roots.into_iter().flat_map(Json::entries), is_one))
+    let is_one = matches!(roots[..], [(_, root)] if !matches!(root, Json::Array(_)));
+    let records = |(key, root): Keyed<'a>| root.entries().iter().map(move |record| (key, record));
+    Ok((roots.into_iter().flat_map(records), is_one))
 }
 
 pub fn stamp(path: &str, time: &Json, rules: &Rules) -> Result<DateTime, Rejection> {
@@ -231,36 +304,47 @@ pub fn key<'a>(
 ) -> Result<Option<Key>, Rejection> {
     let mut bytes = 0;
     let clean = |(field, (path, value)): (&String, (&str, &Json))| {
-        let invalid = |why: &str| Err(Invalid.because(format!("`{path}` {why}")));
-        let value = match value {
-            Json::Array(entries) if entries.len() == 1 => &entries[0],
-            value => value,
-        };
-        let (written, part) = match value {
-            Json::String(part) if !part.starts_with(HUGE_INTEGER) => {
-                (part, rules.clean_key_part(part))
-            }
-            Json::Null => return invalid("is missing"),
-            other => return Err(wrong_type(&format!("`{path}`"), "text", other)),
-        };
-        bytes += part.len();
-        if part.is_empty() {
-            invalid("is blank")
-        } else if rules.is_absent(written, None) || rules.is_absent(&part, None) {
-            invalid("is blank, since its text is in record.absent")
-        } else if part.contains('\0') {
-            invalid("holds a NUL character")
-        } else if part.contains(HALF_SURROGATE) {
-            invalid("holds half a surrogate pair, so it was probably cut short")
-        } else if let Err(why) = text::ensure_not_rounded(&part) {
-            invalid(&why)
-        } else if bytes > MAX_KEY_BYTES {
-            Err(TooLarge.because(format!("`{path}` takes the key over {MAX_KEY_BYTES} bytes")))
-        } else if field == NAME {
-            Ok(rules.corrections.name(part))
+        let part = key_part(path, value, &mut bytes, rules)?;
+        Ok(if field == NAME {
+            rules.corrections.name(part)
         } else {
-            Ok(Some(part))
-        }
+            Some(part)
+        })
     };
     rules.key.iter().zip(parts).map(clean).collect()
+}
+
+/// `bytes` adds up the key's parts.
+fn key_part(
+    path: &str,
+    value: &Json,
+    bytes: &mut usize,
+    rules: &Rules,
+) -> Result<String, Rejection> {
+    let invalid = |why: &str| Err(Invalid.because(format!("`{path}` {why}")));
+    let value = match value {
+        Json::Array(entries) if entries.len() == 1 => &entries[0],
+        value => value,
+    };
+    let (written, part) = match value {
+        Json::String(part) if !part.starts_with(HUGE_INTEGER) => (part, rules.clean_key_part(part)),
+        Json::Null => return invalid("is missing"),
+        other => return Err(wrong_type(&format!("`{path}`"), "text", other)),
+    };
+    *bytes += part.len();
+    if part.is_empty() {
+        invalid("is blank")
+    } else if rules.is_absent(written, None) || rules.is_absent(&part, None) {
+        invalid("is blank, since its text is in record.absent")
+    } else if part.contains('\0') {
+        invalid("holds a NUL character")
+    } else if part.contains(HALF_SURROGATE) {
+        invalid("holds half a surrogate pair, so it was probably cut short")
+    } else if let Err(why) = text::ensure_not_rounded(&part) {
+        invalid(&why)
+    } else if *bytes > MAX_KEY_BYTES {
+        Err(TooLarge.because(format!("`{path}` takes the key over {MAX_KEY_BYTES} bytes")))
+    } else {
+        Ok(part)
+    }
 }

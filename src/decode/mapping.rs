@@ -12,7 +12,8 @@ use crate::merge::{CREATED_AT, ID, OBSERVED_AT, Record, Rules, UNSET, UPDATED_AT
 use crate::setting_types::FieldPaths;
 use crate::text;
 
-/// The paths of one field. The first that is present wins.
+/// The paths of one field. The first that is present wins, but a union takes all. With none, the
+/// field is ignored.
 pub type Paths = Vec<String>;
 
 #[derive(Clone, PartialEq)]
@@ -26,6 +27,8 @@ pub struct Mapping {
     /// In the order of `Rules::table`.
     pub table: Vec<Paths>,
     pub observed_at: Paths,
+    /// `extract` has been applied already, and a second time could give another value.
+    pub is_extracted: bool,
     /// What the paths make of each name and dotted path that they touch.
     reach: HashMap<String, Reach>,
 }
@@ -55,12 +58,21 @@ impl Mapping {
         let mapping = Self {
             reach: HashMap::new(),
             root: None,
+            is_extracted: false,
             sources: Vec::new(),
             key: rules.key.iter().map(|name| vec![name.clone()]).collect(),
             table: (rules.table.iter().map(|f| vec![f.path.to_string()])).collect(),
             observed_at: vec![OBSERVED_AT.into()],
         };
         mapping.with_reach(rules)
+    }
+
+    /// For the records that `publish` has already read.
+    pub fn canonical(rules: &Rules) -> Self {
+        Self {
+            is_extracted: true,
+            ..Self::identity(rules)
+        }
     }
 
     fn with_reach(mut self, rules: &Rules) -> Self {
@@ -74,7 +86,14 @@ impl Mapping {
         for name in own {
             reach.insert(name.into(), Reach::Own);
         }
-        for path in self.all().flatten() {
+        let names = rules.table.iter().map(|field| field.path.as_str());
+        let fields = names
+            .chain([OBSERVED_AT])
+            .zip(self.all().skip(self.key.len()));
+        let ignored = fields
+            .filter(|(_, paths)| paths.is_empty())
+            .map(|(name, _)| name);
+        for path in self.all().flatten().map(String::as_str).chain(ignored) {
             // All that a `*` goes through counts as read.
             let read = path.split(".*").next().unwrap_or(path);
             for (end, _) in read.match_indices('.') {
@@ -108,7 +127,8 @@ impl Mapping {
                 );
             };
             ensure!(
-                !paths.is_empty() && !paths.iter().any(String::is_empty),
+                (!paths.is_empty() || place >= self.key.len())
+                    && !paths.iter().any(String::is_empty),
                 "{setting}: the path of {field} cannot be blank"
             );
             let mut all =
@@ -120,7 +140,11 @@ impl Mapping {
         // A field of record.merge may share a path, as `first_seen` may with `observed_at`.
         let lists = self.table.iter().take(Rules::SOURCE_ROW + 1);
         let exclusive = self.key.iter().chain(lists).chain([&self.observed_at]);
-        if let Some(twice) = exclusive.duplicates().next() {
+        if let Some(twice) = exclusive
+            .filter(|paths| !paths.is_empty())
+            .duplicates()
+            .next()
+        {
             bail!("{setting}: the path {:?} is used twice", twice[0]);
         }
         Ok(self.with_reach(rules))
@@ -155,7 +179,9 @@ impl Mapping {
         let key = self
             .key
             .iter()
-            .zip(record.key.iter().map(|part| part.as_str().into()));
+            .zip(record.key.iter())
+            .filter(|(_, part)| !part.is_empty())
+            .map(|(paths, part)| (paths, part.as_str().into()));
         let updates = record
             .updates
             .iter()

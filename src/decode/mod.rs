@@ -16,7 +16,7 @@ use std::borrow::Cow;
 
 pub use body::{GZIP_MAGIC, Labels, charset};
 pub use mapping::{Dates, Mapping, put};
-pub use path::BODY;
+pub use path::{BODY, KEY};
 pub use tree::Json;
 pub use value::is_absent;
 
@@ -31,7 +31,7 @@ use crate::merge::{Reason, Record, Rejection, Rules};
 pub struct Decoder {
     pub rules: Rules,
     pub mapping: Mapping,
-    identity: Mapping,
+    canonical: Mapping,
     pub max_bytes: usize,
     watch: Option<Box<dyn Watch>>,
 }
@@ -79,7 +79,7 @@ pub struct Decoded {
 impl Decoder {
     pub fn new(rules: Rules, mapping: Mapping, max_bytes: usize) -> Self {
         Self {
-            identity: Mapping::identity(&rules),
+            canonical: Mapping::canonical(&rules),
             rules,
             mapping,
             max_bytes,
@@ -166,7 +166,8 @@ impl Decoder {
             .flat_map(|(objects, _)| objects)
             .enumerate()
             .skip(start);
-        objects.filter_map(move |(index, object)| {
+        objects.filter_map(move |(index, (key, object))| {
+            reader.set_key(key);
             reader
                 .read(object, &mut |_| {})
                 .map_err(|why| why.at_index(index))
@@ -176,7 +177,7 @@ impl Decoder {
 
     fn reader(&self, body: &Json, envelope: Envelope) -> (&Mapping, RecordReader<'_>) {
         let mapping = match envelope.is_canonical {
-            true => &self.identity,
+            true => &self.canonical,
             false => &self.mapping,
         };
         let outside = |path: &str| match path.strip_prefix(&BODY[1..]) {
@@ -196,7 +197,8 @@ fn records(
 ) -> Result<Decoded, Rejection> {
     let (objects, is_one) = fields::objects(body, mapping.root.as_deref())?;
     let (mut decoded, mut weight) = (Decoded::default(), 0);
-    for (index, object) in objects.enumerate() {
+    for (index, (key, object)) in objects.enumerate() {
+        reader.set_key(key);
         let record = reader.read(object, &mut |name| {
             decoded.dropped_fields += 1;
             on_drop(name);

@@ -6,6 +6,11 @@ use super::Json;
 
 /// Starts a path that is followed from the top of the message, and not from the record.
 pub const BODY: &str = "@body.";
+/// The path of the record's name in the object that a `*` of the root goes through.
+pub const KEY: &str = "@key";
+
+/// A value, with its name in the innermost object that a `*` has gone through to it.
+pub type Keyed<'a> = (Option<&'a str>, &'a Json);
 
 impl Json {
     /// A path is a field's exact name if there is one. Otherwise dots separate names, and a number
@@ -66,21 +71,31 @@ impl Json {
     }
 
     /// Like `at`, but `*` matches every value of an object or array. `None` if the path is missing.
-    pub fn all_at(&self, path: &str) -> Option<Vec<&Self>> {
+    pub fn all_at<'a>(&'a self, path: &str, key: Option<&'a str>) -> Option<Vec<Keyed<'a>>> {
         if let Some(found) = self.at(path) {
-            return Some(vec![found]);
+            return Some(vec![(key, found)]);
         }
         let (name, rest) = path
             .split_once('.')
             .map_or((path, None), |(n, r)| (n, Some(r)));
-        let children = match name {
-            "*" => self.children()?,
-            _ => vec![self.child(name)?],
+        let children: Vec<Keyed> = match (name, self) {
+            ("*", Self::Object(fields)) => fields
+                .iter()
+                .map(|(name, value)| (Some(&**name), value))
+                .collect(),
+            ("*", _) => self
+                .children()?
+                .into_iter()
+                .map(|child| (key, child))
+                .collect(),
+            _ => vec![(key, self.child(name)?)],
         };
         let Some(rest) = rest else {
             return Some(children);
         };
-        let found = children.into_iter().map(|child| child.all_at(rest));
+        let found = children
+            .into_iter()
+            .map(|(key, child)| child.all_at(rest, key));
         Some(found.collect::<Option<Vec<_>>>()?.concat())
     }
 }

@@ -72,7 +72,7 @@ impl Tally {
         let fields = izip!(mapping.all(), own.all(), &self.fields[..read]);
         let mut warnings = Vec::new();
         for (paths, own, tally) in fields {
-            if paths != own && !tally.is_matched {
+            if paths != own && !paths.is_empty() && !tally.is_matched {
                 let (paths, field) = (paths.join("` or `"), own[0].clone());
                 let text = format!(
                     "the path `{paths}` of {field} has matched nothing in {records}{advice}"

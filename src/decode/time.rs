@@ -4,10 +4,8 @@ use mongodb::bson::DateTime;
 
 use super::Json;
 use super::json::HUGE_INTEGER;
-use crate::merge::time::{self, Calendar, Use};
+use crate::merge::time::{self, Calendar, DAY_MILLIS, Use};
 use crate::text;
-
-const DAY_MILLIS: i64 = 24 * 60 * 60 * 1000;
 
 /// An `observed_at`, cut to milliseconds.
 pub fn stamp(value: &Json, calendar: &Calendar) -> Result<DateTime, String> {
@@ -34,8 +32,10 @@ pub fn read(value: &Json, calendar: &Calendar, purpose: Use) -> Result<DateTime,
         },
     };
     let millis = millis.filter(|millis| time::is_in_range(*millis));
-    millis.map(DateTime::from_millis).ok_or_else(|| {
-        let found = text::excerpt(&value.to_string(), 60);
-        format!("must be an RFC 3339 time, {{\"$date\": ...}} or a Unix time, not {found}")
-    })
+    millis
+        .map(|millis| DateTime::from_millis(calendar.cut(millis)))
+        .ok_or_else(|| {
+            let found = text::excerpt(&value.to_string(), 60);
+            format!("must be an RFC 3339 time, {{\"$date\": ...}} or a Unix time, not {found}")
+        })
 }

@@ -1,11 +1,12 @@
 //! From a field's JSON to the value that is stored. Each value, or entry of a list, is cleaned,
-//! left out if it is absent, corrected, converted to the field's type, and matched with its pattern.
+//! left out if it is absent, extracted, corrected, converted to the field's type, and matched with its pattern.
 
 use std::borrow::Cow;
 
 use indexmap::IndexMap;
 use mongodb::bson::raw::CStr;
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocumentBuf};
+use regex::Regex;
 
 use super::json::{self, HALF_SURROGATE, HUGE_INTEGER};
 use super::{Json, time};
@@ -42,6 +43,7 @@ pub struct FieldReader<'a> {
     field: &'a Field,
     /// What the producer calls the field.
     name: &'a str,
+    extract: Option<&'a Regex>,
     /// Why the first invalid value or entry was left out.
     pub skipped: Option<String>,
 }
@@ -49,8 +51,9 @@ pub struct FieldReader<'a> {
 type Read = Result<Option<RawBson>, Rejection>;
 
 impl<'a> FieldReader<'a> {
-    pub fn new(rules: &'a Rules, row: usize, name: &'a str) -> Self {
+    pub fn new(rules: &'a Rules, row: usize, name: &'a str, is_extracted: bool) -> Self {
         Self {
+            extract: rules.table[row].extract.as_ref().filter(|_| !is_extracted),
             rules,
             row,
             field: &rules.table[row],
@@ -66,6 +69,11 @@ impl<'a> FieldReader<'a> {
         let ignores_empty = field.ignores_empty || field.is_built_in() && field.rule == Rule::Union;
         match value {
             Json::Array(entries) if entries.is_empty() && ignores_empty => Ok(None),
+            Json::String(text) if !field.split.is_empty() => {
+                let parts = text.split(&field.split[..]).map(Json::from);
+                let list = Json::Array(parts.take(MAX_LIST_ENTRIES + 1).collect());
+                self.set(self.entries(&list)?)
+            }
             _ if field.is_list() => self.set(self.entries(value)?),
             Json::Array(_) if field.value_type.is_none() => self.list(self.entries(value)?),
             _ => self.or_skip(self.single(value, 0)),
@@ -117,6 +125,9 @@ impl<'a> FieldReader<'a> {
 
     /// A whole value, or one entry of a list.
     fn single(&self, value: &Json, depth: usize) -> Read {
+        let extracted = self.extract.map(|extract| self.extract(extract, value));
+        let extracted = extracted.transpose()?;
+        let value = extracted.as_ref().unwrap_or(value);
         let converted = self.convert(value, depth);
         // Text can be corrected even if it does not convert.
         let compared = match (&converted, value) {
@@ -138,6 +149,24 @@ impl<'a> FieldReader<'a> {
         }
         self.validate_pattern(&value, written)?;
         Ok(Some(value))
+    }
+
+    /// A number is matched by its digits.
+    fn extract(&self, extract: &Regex, value: &Json) -> Result<Json, Rejection> {
+        let text = match value {
+            Json::String(text) => clean(text.trim_start_matches(HUGE_INTEGER)),
+            Json::Number(number) => number.to_string().into(),
+            other => return Err(wrong_type(&format!("`{}`", self.name), "text", other)),
+        };
+        text::ensure_not_rounded(&text).map_err(|why| self.invalid(&why))?;
+        let group = extract.captures(&text).and_then(|groups| groups.get(1));
+        match group.map(|group| Json::from(group.as_str())) {
+            Some(found) if !self.is_absent(&found) => Ok(found),
+            _ => Err(self.invalid(&format!(
+                "must match its extract {extract}, not {:?}",
+                text::excerpt(&text, 60)
+            ))),
+        }
     }
 
     fn convert(&self, value: &Json, depth: usize) -> Result<RawBson, Rejection> {

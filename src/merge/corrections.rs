@@ -7,6 +7,7 @@ use std::ops::Range;
 use anyhow::{Context, anyhow, bail, ensure};
 use mongodb::bson::{DateTime, RawArray, RawArrayBuf, RawBson, RawBsonRef};
 
+use super::identity;
 use super::rule::distinct;
 use super::sources::stored_name;
 use super::values::number;
@@ -127,7 +128,7 @@ impl Corrections {
 
     /// The name under which a company is stored, or `None` if it is blocked.
     pub fn name(&self, name: String) -> Option<String> {
-        match self.find_clean(section_of(None), &name) {
+        match self.find_name(&name) {
             Some(index) => self.target(index)?.as_str().map(Into::into),
             None => Some(name),
         }
@@ -182,6 +183,19 @@ impl Corrections {
         };
         let form = typed.map(Cow::from).or_else(|| clean_form(value))?;
         self.find_clean(section, &form)
+    }
+
+    /// The width of its brackets does not keep a name from matching.
+    pub fn find_name(&self, name: &str) -> Option<usize> {
+        let section = section_of(None);
+        self.section(section)?;
+        self.find_clean(section, name).or_else(|| {
+            name.chars().find_map(identity::widths)?;
+            let spellings = identity::spellings(name)?;
+            spellings
+                .iter()
+                .find_map(|other| self.find_clean(section, other))
+        })
     }
 
     /// A no-break space or a byte order mark inside `text` does not keep it from matching.

@@ -47,6 +47,23 @@ impl<'a> Edits<'a> {
         }
     }
 
+    /// Guards a field even if it is only appended to.
+    pub fn guard_at(&mut self, path: &'a [impl AsRef<CStr>]) {
+        self.put_at(path, Edit::Guard);
+        let Some((name, rest)) = path.split_first() else {
+            return;
+        };
+        match self.0.get_mut(name.as_ref()) {
+            Some(Edit::Inside(inside)) => inside.guard_at(rest),
+            Some(edit) => {
+                if let Edit::Append { list, .. } = edit {
+                    *edit = Edit::Set(list.clone());
+                }
+            }
+            None => {}
+        }
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = (&'a CStr, &Edit<'a>)> {
         self.0.iter().map(|(name, edit)| (*name, edit))
     }

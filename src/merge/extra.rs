@@ -97,6 +97,8 @@ impl Rules {
             stamp: Some(FieldPath::new(&format!("{EXTRA}.{path}{STAMP_SUFFIX}")).ok()?),
             value_type: None,
             ignores_empty: false,
+            split: Vec::new(),
+            extract: None,
             pattern: None,
             skips_invalid: true,
             prefer: self.prefer.clone(),

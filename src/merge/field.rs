@@ -27,6 +27,10 @@ pub struct Field {
     pub value_type: Option<ValueType>,
     /// `[]` counts as absent.
     pub ignores_empty: bool,
+    /// The characters at which text is split into a list.
+    pub split: Vec<char>,
+    /// Its first group is the value, or the entry of a list.
+    pub extract: Option<Regex>,
     /// What the value, or each entry of a list, must match.
     pub pattern: Option<Regex>,
     /// An invalid value or entry is left out, instead of rejecting its message.
@@ -225,6 +229,12 @@ impl fmt::Display for Field {
         write!(out, "{} = {}", self.path, self.rule.name())?;
         if let Some(value_type) = &self.value_type {
             write!(out, " {}", value_type.name())?;
+        }
+        if !self.split.is_empty() {
+            write!(out, " split at {:?}", String::from_iter(&self.split))?;
+        }
+        if let Some(extract) = &self.extract {
+            write!(out, " extracting {extract}")?;
         }
         if let Some(pattern) = &self.pattern {
             write!(out, " matching {pattern}")?;

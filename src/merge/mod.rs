@@ -10,6 +10,7 @@ pub mod extra;
 mod field;
 mod fingerprint;
 pub mod history;
+pub mod identity;
 pub mod order;
 mod record;
 mod rejection;
@@ -45,6 +46,8 @@ pub const UNSET: &str = "$unset";
 pub const ID: &CStr = cstr!("_id");
 pub const CREATED_AT: &CStr = cstr!("created_at");
 pub const UPDATED_AT: &CStr = cstr!("updated_at");
+pub const FORMER_NAMES: &CStr = cstr!("former_names");
+pub const MERGED_IDS: &CStr = cstr!("merged_ids");
 pub const MAX_KEY_BYTES: usize = 1024;
 
 #[cfg(test)]

@@ -18,6 +18,8 @@ pub type Key = Arc<[String]>;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Record {
     pub key: Key,
+    /// It came with no name. Parts of its key are empty until its identifier has led to a company.
+    pub lacks_name: bool,
     pub observed_at: Option<DateTime>,
     /// `None` until a worker has received it.
     pub arrival: Option<Arrival>,

@@ -16,14 +16,16 @@ pub enum Reason {
     Invalid,
     TooLarge,
     Refused,
+    Unmatched,
 }
 
 impl Reason {
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 5] = [
         Self::Malformed,
         Self::Invalid,
         Self::TooLarge,
         Self::Refused,
+        Self::Unmatched,
     ];
 
     pub fn as_str(self) -> &'static str {
@@ -32,6 +34,7 @@ impl Reason {
             Self::Invalid => "invalid",
             Self::TooLarge => "too_large",
             Self::Refused => "refused",
+            Self::Unmatched => "unmatched",
         }
     }
 

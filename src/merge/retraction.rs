@@ -11,7 +11,8 @@ use super::order::Ordered;
 use super::sources::{BY_SOURCE, CHANGED_AT, Source, Subdocument, values_of};
 use super::stored::{self, Reading};
 use super::{
-    Edit, Edits, Field, ID, Rule, Rules, SOURCE, SourceValue, Stamped, UPDATED_AT, follow,
+    Edit, Edits, FORMER_NAMES, Field, ID, MERGED_IDS, Rule, Rules, SOURCE, SourceValue, Stamped,
+    UPDATED_AT, follow,
 };
 
 pub struct Retraction<'a> {
@@ -238,6 +239,9 @@ impl Retraction<'_> {
                 return false;
             }
             field.remove(&mut without_ours);
+        }
+        for name in [FORMER_NAMES, MERGED_IDS] {
+            without_ours.put(name, Edit::Remove);
         }
         let (rest, own) = (without_ours.apply(after), rules.stored_fields());
         let mut rest = rest.iter().flatten();

@@ -15,6 +15,7 @@ use serde::Deserialize;
 use super::document::View;
 use super::extra::{EXTRA, ExtraFields};
 use super::history::HISTORY;
+use super::identity;
 use super::sources::{BY_SOURCE, CHANGED_AT, Sources};
 use super::table::{self, MergeEntry, ValueSettings};
 use super::time::Calendar;
@@ -29,6 +30,9 @@ pub struct RecordSettings {
     /// The fields of the unique key.
     #[serde(deserialize_with = "setting_types::list")]
     key: Vec<String>,
+    /// The fields by which a record with no name finds its company.
+    #[serde(deserialize_with = "setting_types::list")]
+    identifiers: Vec<String>,
     /// A rule for each further field.
     merge: IndexMap<String, MergeEntry>,
     /// Stores the fields that have no rule under `extra`.
@@ -77,6 +81,7 @@ impl Default for RecordSettings {
     fn default() -> Self {
         Self {
             key: vec![NAME.into()],
+            identifiers: Vec::new(),
             merge: IndexMap::new(),
             extra: true,
             sources: Vec::new(),
@@ -102,6 +107,8 @@ pub struct Rules {
     pub key: Vec<String>,
     /// `key`, as names in BSON.
     pub key_names: Vec<CString>,
+    /// The rows of `record.identifiers` in `table`.
+    pub identifiers: Vec<usize>,
     /// Every stored field outside the key, starting with `abbs` and `source`.
     pub table: Vec<Field>,
     /// The names of the objects that hold some of those fields, at any depth.
@@ -158,6 +165,7 @@ impl RecordSettings {
             );
         }
         let rules = Rules {
+            identifiers: identity::rows(&self.identifiers, &table)?,
             parents,
             extra: self.extra.then(Arc::default),
             sources: Sources::new(&self.sources, &values.prefer, &table)?.into(),
@@ -210,6 +218,18 @@ impl RecordSettings {
 impl Rules {
     /// The place of `source` in the table.
     pub const SOURCE_ROW: usize = 1;
+
+    /// The place of `name` in a key.
+    pub fn name_place(&self) -> usize {
+        self.key
+            .iter()
+            .position(|part| part == NAME)
+            .unwrap_or_default()
+    }
+
+    pub fn identifier_fields(&self) -> impl Iterator<Item = &Field> {
+        self.identifiers.iter().map(|row| &self.table[*row])
+    }
 
     /// The path of every field that the worker writes, with a description for error messages.
     pub fn stored_fields(&self) -> Vec<(&str, String)> {

@@ -19,7 +19,7 @@ const MAX_PATH_NAMES: usize = 8;
 #[derive(Deserialize)]
 #[serde(
     untagged,
-    expecting = "expected a rule, or a table with a rule and perhaps type, empty, pattern, on_invalid and prefer"
+    expecting = "expected a rule, or a table with a rule and perhaps type, empty, split, extract, pattern, on_invalid and prefer"
 )]
 pub enum MergeEntry {
     Rule(String),
@@ -32,6 +32,8 @@ pub struct RuleSetting {
     rule: String,
     value_type: Option<String>,
     empty: Option<String>,
+    split: String,
+    extract: Option<String>,
     pattern: Option<String>,
     on_invalid: Option<String>,
     prefer: Option<Vec<String>>,
@@ -76,6 +78,8 @@ pub fn flatten(
                         ("rule", MergeEntry::Rule(rule)) => row.rule = rule,
                         ("type", MergeEntry::Rule(text)) => row.value_type = Some(text),
                         ("empty", MergeEntry::Rule(text)) => row.empty = Some(text),
+                        ("split", MergeEntry::Rule(text)) => row.split = text,
+                        ("extract", MergeEntry::Rule(text)) => row.extract = Some(text),
                         ("pattern", MergeEntry::Rule(text)) => row.pattern = Some(text),
                         ("on_invalid", MergeEntry::Rule(text)) => row.on_invalid = Some(text),
                         ("prefer", MergeEntry::List(sources)) => row.prefer = Some(sources),
@@ -83,8 +87,8 @@ pub fn flatten(
                             row.prefer = Some(text.split(',').map(Into::into).collect());
                         }
                         _ => bail!(
-                            "record.merge.{name} takes rule, type, empty, pattern, on_invalid and \
-                             prefer, not {option:?}"
+                            "record.merge.{name} takes rule, type, empty, split, extract, pattern, \
+                             on_invalid and prefer, not {option:?}"
                         ),
                     }
                 }
@@ -146,14 +150,22 @@ fn field(
         value_type: match row.value_type.as_deref() {
             None => None,
             Some("date") => Some(ValueType::Date(values.calendar.clone())),
+            Some("day") => Some(ValueType::Date(values.calendar.of_days().into())),
             Some("number") => Some(ValueType::Number(values.thousands_separator)),
-            Some(other) => bail!("type must be date or number, not {other:?}"),
+            Some(other) => bail!("type must be date, day or number, not {other:?}"),
         },
         ignores_empty: match row.empty.as_deref() {
             None => false,
             Some("ignore") => true,
             Some(other) => bail!("empty can only be \"ignore\", not {other:?}"),
         },
+        split: row.split.chars().collect(),
+        extract: row
+            .extract
+            .as_deref()
+            .map(pattern)
+            .transpose()
+            .context("extract")?,
         pattern: row.pattern.as_deref().map(pattern).transpose()?,
         skips_invalid: (row.on_invalid.as_deref())
             .map_or(Ok(values.skips_invalid), skips_invalid)?,
@@ -171,6 +183,17 @@ fn field(
         field.value_type.is_some() || !rule.needs_type(),
         "{0} needs a type, as in {{ rule = \"{0}\", type = \"date\" }}",
         row.rule
+    );
+    ensure!(
+        field.split.is_empty() || field.is_list(),
+        "split needs a list: abbs, source, or a field under union or current"
+    );
+    ensure!(
+        field
+            .extract
+            .as_ref()
+            .is_none_or(|extract| extract.captures_len() > 1),
+        "extract needs a group in round brackets around the value"
     );
     ensure!(
         field.path.names.len() <= MAX_PATH_NAMES,

@@ -48,6 +48,12 @@ impl Index {
         self.fields.len() == fields.len() && fields.iter().all(|field| has(field.as_ref()))
     }
 
+    /// Whether, once built, it finds every document by an exact value of `field`.
+    pub fn serves(&self, field: &str) -> bool {
+        let is_limited = self.collated || self.partial || self.hidden || self.special;
+        self.fields.first().is_some_and(|first| first == field) && !is_limited
+    }
+
     /// Whether, once built, it allows only one document for each exact value of `fields`.
     pub fn guards(&self, fields: &[impl AsRef<str>]) -> bool {
         self.is_on(fields) && self.unique && !self.collated && !self.partial
@@ -93,10 +99,22 @@ impl Mongo {
             Some(index) if !index.hidden => index,
             found => return Ok(found),
         };
-        // An index that is still being built is listed like a finished one, but cannot be read.
+        Ok(self
+            .is_built(collection, index, deadline)
+            .await?
+            .then_some(index))
+    }
+
+    /// An index that is still being built is listed like a finished one, but cannot be read.
+    pub async fn is_built(
+        &self,
+        collection: &str,
+        index: &Index,
+        deadline: Duration,
+    ) -> Result<bool, Error> {
         match self.first_entry(collection, &index.name, deadline).await {
-            Err(error) if error.code() == Some(BAD_VALUE) => Ok(None),
-            found => found.map(|_| Some(index)),
+            Err(error) if error.code() == Some(BAD_VALUE) => Ok(false),
+            found => found.map(|_| true),
         }
     }
 
@@ -111,7 +129,6 @@ impl Mongo {
         Ok(self.list(command, deadline).await?.pop())
     }
 
-    /// Builds the index, or waits for another process's build of it.
     pub async fn build_unique_index(
         &self,
         collection: &str,
@@ -121,6 +138,16 @@ impl Mongo {
         let fields: Vec<&str> = fields.iter().map(AsRef::as_ref).collect();
         let key: Document = fields.iter().map(|&f| (f.to_owned(), 1.into())).collect();
         let index = doc! {"key": key, "name": unique_index_name(&fields), "unique": true};
+        self.build_index(collection, index, deadline).await
+    }
+
+    /// Builds the index, or waits for another process's build of it.
+    pub async fn build_index(
+        &self,
+        collection: &str,
+        index: Document,
+        deadline: Duration,
+    ) -> Result<(), Error> {
         let short = deadline.min(WRITE_DEADLINE);
         let collation = self.default_collation(collection, short).await?;
         let mut command =

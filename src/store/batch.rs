@@ -65,6 +65,14 @@ pub enum Outcome {
     Unchanged,
     /// A rule cannot use the stored value, or the document would be too large.
     Refused(String),
+    /// The record has no name, and the company no longer has its identifier.
+    Unmatched,
+}
+
+impl Outcome {
+    pub fn is_rejection(&self) -> bool {
+        matches!(self, Self::Refused(_) | Self::Unmatched)
+    }
 }
 
 #[derive(Clone, Default)]

@@ -3,7 +3,7 @@
 use mongodb::bson::{Bson, doc};
 
 use super::classify::is_timeout;
-use super::{Obstacle, Store};
+use super::{CollectionInfo, Obstacle, Store};
 use crate::finding::{Finding, Status};
 use crate::mongo::{Error, UNAUTHORIZED, WRITE_DEADLINE};
 
@@ -56,9 +56,13 @@ impl Store {
             return Ok(());
         }
 
-        let has_index = self.inspect().await.map(|info| info.is_some());
+        let info = self.inspect().await;
         let mut needed = vec!["find", "insert", "update", "listIndexes"];
-        needed.extend(matches!(has_index, Ok(false)).then_some("createIndex"));
+        let is_indexed = |info: &CollectionInfo| info.unindexed.is_empty();
+        let needs_build = info
+            .as_ref()
+            .is_ok_and(|info| !info.as_ref().is_some_and(is_indexed));
+        needed.extend(needs_build.then_some("createIndex"));
         let missing = self.missing_privileges(needed).await?;
         if !missing.is_empty() {
             let detail = format!("the user lacks {} on {}", missing.join(", "), self.name());
@@ -69,7 +73,7 @@ impl Store {
             ));
             return Ok(());
         }
-        let has_index = has_index?;
+        let has_index = info?.is_some();
         self.probe().await?;
         findings.push(Finding::ok("mongodb permissions", "sufficient"));
 
@@ -77,6 +81,13 @@ impl Store {
             true => Finding::ok("unique index", "in place, so there are no duplicates"),
             false => self.scan_for_duplicates().await?,
         });
+        let unindexed = self.unindexed_identifiers(&self.indexes().await?).await?;
+        if !unindexed.is_empty() {
+            let detail = format!("no index yet on {}", unindexed.join(", "));
+            findings.push(Finding::warn("identifiers", detail, "`run` builds it"));
+        } else if !self.rules.identifiers.is_empty() {
+            findings.push(Finding::ok("identifiers", "indexed"));
+        }
         Ok(())
     }
 

@@ -19,7 +19,9 @@ const BUILD_REFUSALS: [i32; 5] = [67, 72, 85, 86, 166];
 pub struct CollectionInfo {
     index: String,
     pub(super) topology: Topology,
-    pub(super) collation: DefaultCollation,
+    pub collation: DefaultCollation,
+    /// The identifiers that have no index yet.
+    pub unindexed: Vec<String>,
     /// A validator or another unique index may refuse a value.
     pub may_refuse: bool,
     /// So may a text or a geospatial index, though seldom.
@@ -66,11 +68,40 @@ impl Store {
         };
         Ok(Some(CollectionInfo {
             index: index.name.clone(),
+            unindexed: self.unindexed_identifiers(&indexes).await?,
             topology: topology?,
             collation: DefaultCollation::among(&indexes),
             has_special_index: indexes.iter().any(|index| index.special),
             may_refuse: indexes.iter().any(|i| i.unique && !i.is_on(key)) || has_validator?,
         }))
+    }
+
+    pub(super) async fn unindexed_identifiers(
+        &self,
+        indexes: &[Index],
+    ) -> Result<Vec<String>, Error> {
+        let mut unindexed = Vec::new();
+        for field in self.rules.identifier_fields() {
+            match indexes
+                .iter()
+                .find(|index| index.serves(field.path.as_str()))
+            {
+                Some(index)
+                    if self
+                        .mongo
+                        .is_built(self.name(), index, INSPECT_DEADLINE)
+                        .await? => {}
+                _ => unindexed.push(field.path.to_string()),
+            }
+        }
+        Ok(unindexed)
+    }
+
+    pub async fn build_identifier_index(&self, path: &str) -> Result<(), Error> {
+        let index = doc! {"key": {path: 1}, "name": format!("{path}_identifier"), "sparse": true};
+        self.mongo
+            .build_index(self.name(), index, BUILD_DEADLINE)
+            .await
     }
 
     /// `false` too if the index or the whole collection has been dropped since it was inspected.

@@ -7,6 +7,7 @@ mod collection;
 mod diagnosis;
 mod facts;
 mod json;
+mod lookup;
 mod patch;
 mod plan;
 mod probe;
@@ -20,6 +21,7 @@ pub use batch::{Batch, Outcome, Report, Rest, Run, RunReport, Statements};
 pub use classify::{Class, Failure, is_outage, is_overload};
 pub use collection::{CollectionInfo, Obstacle};
 pub use json::{Json, to_json};
+pub use lookup::stored_forms;
 pub use read::{Read, SIZE};
 
 use crate::merge::{Key, Rules};

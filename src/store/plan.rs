@@ -9,6 +9,7 @@ use mongodb::bson::{DateTime, RawArrayBuf, RawBsonRef, RawDocument, RawDocumentB
 use super::read::SIZE;
 use super::{Batch, CollectionInfo, Outcome, Report, Run, RunReport, Statements, patch};
 use crate::merge::document;
+use crate::merge::identity::holds;
 use crate::merge::sources::BY_SOURCE;
 use crate::merge::{Edit, Edits, ID, Merged, Options, Record, Rules, merge, new_document};
 use crate::mongo::Verb;
@@ -107,12 +108,40 @@ impl<'a> Plan<'a> {
             stored.map(RawDocument::as_bytes).hash(&mut hasher);
             self.reports[index].document = hasher.finish();
         }
-        if run.statements == Statements::Together || run.records.len() == 1 {
+        let has_nameless = run.records.iter().any(|record| record.lacks_name);
+        if has_nameless && stored.is_none() && !run.is_apart {
+            // Only the exact read of a retry shows that the company is gone.
+            self.reports[index].miss(0, false);
+        } else if has_nameless && !self.has_all_identifiers(stored, run) {
+            self.add_one_by_one(index, run, stored);
+        } else if run.statements == Statements::Together || run.records.len() == 1 {
             self.add_together(index, run, stored);
         } else {
             self.add_one_by_one(index, run, stored);
         }
         self.bytes < MAX_PLAN_BYTES
+    }
+
+    /// Whether no record of the run can take an identifier away from a later one.
+    fn has_all_identifiers(&self, stored: Option<&RawDocument>, run: &Run) -> bool {
+        let Some(company) = stored.map(|stored| self.rules.view(stored)) else {
+            return false;
+        };
+        let mut sent = run
+            .records
+            .iter()
+            .flat_map(|record| record.identifiers(self.rules));
+        sent.all(|identifier| holds(&company, &identifier, self.rules))
+    }
+
+    fn is_its_company(&self, stored: Option<&RawDocument>, record: &Record) -> bool {
+        let has_identifier = |stored| {
+            let company = self.rules.view(stored);
+            record
+                .identifiers(self.rules)
+                .any(|identifier| holds(&company, &identifier, self.rules))
+        };
+        !record.lacks_name || stored.is_some_and(has_identifier)
     }
 
     fn add_together(&mut self, index: usize, run: &Run, stored: Option<&RawDocument>) {
@@ -167,21 +196,22 @@ impl<'a> Plan<'a> {
             if position > 0 && (work > MAX_RUN_WORK_BYTES || self.bytes >= MAX_PLAN_BYTES) {
                 break;
             }
-            let change = self.change(run, &[record], document, unread);
+            let change = if self.is_its_company(document, record) {
+                self.change(run, &[record], document, unread)
+                    .map_err(Outcome::Refused)
+            } else {
+                Err(Outcome::Unmatched)
+            };
             // The scheduler moves the time of what follows a refusal.
-            if change.is_ok()
-                && matches!(
-                    self.reports[index].outcomes.last(),
-                    Some(Outcome::Refused(_))
-                )
-            {
+            let last = self.reports[index].outcomes.last();
+            if change.is_ok() && last.is_some_and(Outcome::is_rejection) {
                 break;
             }
             // Once an independent statement applies, those after it were planned wrongly.
             if !is_independent || command.targets.is_empty() {
                 self.reports[index].outcomes.push(match &change {
                     Ok(change) => change.outcome(),
-                    Err(why) => Outcome::Refused(why.clone()),
+                    Err(rejection) => rejection.clone(),
                 });
             }
             let planned = change
@@ -258,11 +288,16 @@ impl<'a> Plan<'a> {
         if !edits.has_changes() {
             return Ok(Change::None);
         }
+        let has_nameless = records.iter().any(|record| record.lacks_name);
+        for field in self.rules.identifier_fields().filter(|_| has_nameless) {
+            edits.guard_at(&field.path.names);
+        }
         let is_whole_run = records.len() == run.records.len();
         // A source's subdocument is its own, so that write lands however busy the company's fields
         // are. But what can refuse a value must see all of a record at once.
         let is_partial = run.is_contended
             && is_whole_run
+            && !has_nameless
             && !self.info.may_refuse
             && !self.info.has_special_index
             && view.object(BY_SOURCE).is_some()

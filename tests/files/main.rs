@@ -4,6 +4,7 @@
 
 mod cases;
 mod defaults;
+mod identity;
 mod options;
 mod roots;
 mod support;

@@ -139,6 +139,7 @@ async fn on_two_shards_the_race_holds_each_document_is_updated_once_and_its_faul
     crate::racing::race(sharded_scene().await).await;
     crate::merge_rules::three_sites_on_three_replicas(sharded_scene().await).await;
     crate::retract::beside_three_replicas(sharded_scene().await, true).await;
+    crate::identity::brackets(sharded_scene().await).await;
 
     let scene = sharded_scene().await;
     let records = |abbs, source| {

@@ -92,7 +92,7 @@ async fn lets_go(worker: &Process) {
     .await;
 }
 
-fn direct_url() -> String {
+pub fn direct_url() -> String {
     format!(
         "mongodb://127.0.0.1:{}/?directConnection=true",
         shared_ports()[1]

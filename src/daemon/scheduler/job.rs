@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio_util::sync::DropGuard;
 
 use crate::merge::{Record, Rejection};
 
@@ -31,6 +32,8 @@ pub struct Job {
     index: Option<usize>,
     message: Arc<Mutex<Progress>>,
     _memory: Option<OwnedSemaphorePermit>,
+    /// Tells whoever waits for it that the job has ended.
+    pub on_end: Option<DropGuard>,
 }
 
 struct Progress {
@@ -83,6 +86,7 @@ impl Submission {
                 index: (self.count > 1).then_some(self.submitted - 1),
                 message: self.message.clone(),
                 _memory: memory.as_mut().and_then(share),
+                on_end: None,
                 record: Arc::new(record),
             }
         };

@@ -15,10 +15,9 @@ use tokio::sync::mpsc;
 use tokio::task::{self, JoinSet};
 use tokio::time::{Instant, interval, sleep_until};
 
-pub use self::job::{Reply, Submission, Verdict};
+pub use self::job::{Job, Reply, Submission, Verdict};
 pub use self::policy::Control;
 
-use self::job::Job;
 use self::queues::{Queues, Write};
 use super::WorkerSettings;
 use crate::daemon::telemetry::{Condition, Metrics};

@@ -190,7 +190,7 @@ impl Queues {
             let mut refused_at = None;
             let settled = part.jobs.drain(..report.outcomes.len().min(records));
             for (job, outcome) in settled.zip(&report.outcomes) {
-                if matches!(outcome, Outcome::Refused(_)) {
+                if outcome.is_rejection() {
                     refused_at = job.record.arrival;
                 }
                 self.settle(job, outcome, queue.may_have_landed());
@@ -249,6 +249,10 @@ impl Queues {
             Outcome::Unchanged if !may_have_landed => self.metrics.unchanged.inc(),
             Outcome::Updated | Outcome::Unchanged => self.metrics.updated.inc(),
             Outcome::Refused(why) => return job.settle(Err(Reason::Refused.because(why))),
+            Outcome::Unmatched => {
+                let why = job.record.unmatched("no company has", &self.rules);
+                return job.settle(Err(why));
+            }
         }
         job.settle(Ok(()));
     }

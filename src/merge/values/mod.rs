@@ -23,6 +23,7 @@ pub enum ValueType {
 impl ValueType {
     pub fn name(&self) -> &'static str {
         match self {
+            Self::Date(calendar) if calendar.is_of_days => "day",
             Self::Date(_) => "date",
             Self::Number(_) => "number",
         }
@@ -46,7 +47,7 @@ impl ValueType {
         let text = text.trim_matches(text::is_padding);
         match self {
             Self::Date(calendar) => {
-                Ok(DateTime::from_millis(calendar.text(text, Use::Date)?).into())
+                Ok(DateTime::from_millis(calendar.cut(calendar.text(text, Use::Date)?)).into())
             }
             Self::Number(separator) => number::read(text, *separator),
         }

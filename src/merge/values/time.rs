@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use anyhow::Context;
 use itertools::Itertools;
 use jiff::civil::DateTime;
+use jiff::fmt::temporal::Pieces;
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
@@ -16,6 +17,7 @@ use crate::text;
 const MILLIS: RangeInclusive<i64> = -377_705_116_800_000..=253_402_300_799_999;
 /// Fewer digits may be a day in any order, such as `31122023`, which must not be read as 1970.
 const MIN_EPOCH_TEXT_DIGITS: usize = 9;
+pub const DAY_MILLIS: i64 = 24 * 60 * 60 * 1000;
 
 /// What a time is for, which decides the range in which it is likely.
 #[derive(Clone, Copy, PartialEq)]
@@ -31,12 +33,14 @@ pub enum Use {
 pub struct Calendar {
     zone: Option<TimeZone>,
     formats: Vec<String>,
+    /// It reads only the day as it is written, as midnight UTC.
+    pub is_of_days: bool,
 }
 
 impl Calendar {
     /// The name of its zone, and its formats.
     pub fn settings(&self) -> (Option<&str>, &[String]) {
-        let Self { zone, formats } = self;
+        let Self { zone, formats, .. } = self;
         (zone.as_ref().and_then(TimeZone::iana_name), formats)
     }
 
@@ -51,7 +55,28 @@ impl Calendar {
                 .with_context(|| format!("record.date_formats: {format:?}"))?;
         }
         let zone = zone.map(known).transpose()?;
-        Ok(Self { zone, formats })
+        Ok(Self {
+            zone,
+            formats,
+            is_of_days: false,
+        })
+    }
+
+    pub fn of_days(&self) -> Self {
+        Self {
+            zone: None,
+            formats: self.formats.clone(),
+            is_of_days: true,
+        }
+    }
+
+    /// A Unix time has no written day, so it gives its day in UTC.
+    pub fn cut(&self, millis: i64) -> i64 {
+        if self.is_of_days {
+            millis - millis.rem_euclid(DAY_MILLIS)
+        } else {
+            millis
+        }
     }
 
     pub fn has_formats(&self) -> bool {
@@ -80,6 +105,10 @@ impl Calendar {
         let digits = whole.strip_prefix('-').unwrap_or(whole);
         if digits.len() >= MIN_EPOCH_TEXT_DIGITS && digits.bytes().all(|b| b.is_ascii_digit()) {
             return epoch(time.parse().map_err(|_| unknown_form(time))?, purpose);
+        } else if self.is_of_days
+            && let Ok(written) = Pieces::parse(time)
+        {
+            return Ok(time_text::midnight_utc(written.date()));
         } else if let Ok(exact) = time.parse::<Timestamp>() {
             return Ok(exact.as_nanosecond().div_euclid(1_000_000) as i64);
         }
@@ -99,6 +128,9 @@ impl Calendar {
     }
 
     fn resolve(&self, written: &TimeText, time: &str, purpose: Use) -> Result<i64, String> {
+        if self.is_of_days {
+            return Ok(time_text::midnight_utc(written.day));
+        }
         let utc = TimeZone::UTC;
         let for_a_day = Some(&utc).filter(|_| purpose == Use::Date && written.clock.is_none());
         let Some(zone) = written.zone.as_ref().or(self.zone.as_ref()).or(for_a_day) else {

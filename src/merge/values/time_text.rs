@@ -49,9 +49,13 @@ const CTIME: &str = "%a %b %e %H:%M:%S %Y";
 
 /// As much of a time as the text gives.
 pub struct TimeText {
-    day: Date,
+    pub day: Date,
     pub clock: Option<Time>,
     pub zone: Option<TimeZone>,
+}
+
+pub fn midnight_utc(day: Date) -> i64 {
+    day.duration_since(EPOCH.date()).as_secs() * 1000
 }
 
 impl TimeText {

@@ -50,6 +50,8 @@ pub struct Changes {
     pub new: Cases,
     /// Records that would be refused, because a rule cannot use the stored value.
     pub refused: Cases,
+    /// Records with no name, whose identifier no stored company has, or several.
+    pub unmatched: Cases,
     /// In the order of `Rules::table`, and then all of `extra` as one.
     pub fields: Vec<FieldChanges>,
 }
@@ -105,7 +107,16 @@ impl Diff {
     }
 
     async fn flush(&mut self) -> anyhow::Result<()> {
-        let batch = std::mem::take(&mut self.batch);
+        let rules = &self.store.rules;
+        let lookups = Vec::from_iter(self.batch.iter().flat_map(|record| record.lookups(rules)));
+        let found = self.store.look_up(&lookups, self.how.collation).await?;
+        let mut batch = Vec::new();
+        for record in self.batch.drain(..) {
+            match record.company(&record.lookups(rules), &found, rules) {
+                Ok(key) => batch.push(Record { key, ..record }),
+                Err(why) => self.changes.unmatched.add(&Key::default(), || why.detail),
+            }
+        }
         self.weight = 0;
         let keys: Vec<&Key> = batch.iter().map(|record| &record.key).collect();
         let compare = |index, stored: Option<&RawDocument>| {

@@ -88,9 +88,10 @@ impl Reader {
         };
         let default_stamp = choices.observed_at.as_deref().map(stamp).transpose()?;
 
-        let is_canonical = !worker.mapping.only_renames(rules);
+        let extracts = rules.table.iter().any(|field| field.extract.is_some());
+        let is_canonical = extracts || !worker.mapping.only_renames(rules);
         if is_canonical {
-            worker.mapping = Mapping::identity(rules);
+            worker.mapping = Mapping::canonical(rules);
         }
         // A worker would apply `date_formats` or a pattern again to a date that is sent as text.
         let has_pattern = |field: &Field| field.value_type.is_some() && field.pattern.is_some();
@@ -247,7 +248,7 @@ fn records(
             .updates
             .retain(|update| !is_initial_list(update, object, rules));
     }
-    if whole.observed_at.is_some() || whole.values(rules).next().is_none() {
+    if whole.observed_at.is_some() || whole.lacks_name || whole.values(rules).next().is_none() {
         let observed_at = whole.observed_at.or(default_stamp);
         return Ok(vec![Record {
             observed_at,

@@ -32,7 +32,16 @@ pub async fn whole(
     store: &Store,
     filter: Document,
 ) -> Result<impl Stream<Item = Result<RawDocumentBuf, Error>>, Error> {
-    find(store, filter, None).await
+    whole_in(store, store.name(), filter).await
+}
+
+/// Like `whole`, in another collection of the same database.
+pub async fn whole_in(
+    store: &Store,
+    collection: &str,
+    filter: Document,
+) -> Result<impl Stream<Item = Result<RawDocumentBuf, Error>>, Error> {
+    find(store, collection, filter, None).await
 }
 
 /// Like `whole`, with only these fields. Each document comes with the size of the whole one.
@@ -43,7 +52,7 @@ pub async fn projected(
 ) -> Result<impl Stream<Item = Result<(RawDocumentBuf, usize), Error>>, Error> {
     let mut projection: Document = fields.map(|field| (field, 1.into())).collect();
     projection.insert(SIZE.as_str(), doc! {"$bsonSize": "$$ROOT"});
-    let found = find(store, filter, Some(projection)).await?;
+    let found = find(store, store.name(), filter, Some(projection)).await?;
     Ok(found.map_ok(|projected| {
         let size = projected.get_i32(SIZE).unwrap_or_default();
         let fields = projected.iter().flatten().filter(|(name, _)| *name != SIZE);
@@ -53,6 +62,7 @@ pub async fn projected(
 
 async fn find(
     store: &Store,
+    collection: &str,
     filter: Document,
     projection: Option<Document>,
 ) -> Result<impl Stream<Item = Result<RawDocumentBuf, Error>>, Error> {
@@ -65,7 +75,7 @@ async fn find(
         .allow_disk_use(true)
         .batch_size(2000)
         .build();
-    let collection = store.mongo.database().await?.collection(store.name());
+    let collection = store.mongo.database().await?.collection(collection);
     let cursor = in_time(collection.find(filter).with_options(options).into_future()).await?;
     let next = async |mut cursor: mongodb::Cursor<RawDocumentBuf>| {
         let Some(found) = in_time(cursor.try_next()).await? else {

@@ -12,6 +12,8 @@ pub struct Column {
     pub role: Role,
     pub value_type: Option<ValueType>,
     pub is_required: bool,
+    /// With any of these titles it is not required after all.
+    pub substitutes: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,6 +37,7 @@ impl Column {
             role: Role::Text,
             value_type: None,
             is_required: true,
+            substitutes: Vec::new(),
         }
     }
 
@@ -65,6 +68,7 @@ pub fn columns(rules: &Rules, mapping: &Mapping, required: &[&str]) -> Vec<Colum
         role,
         value_type,
         is_required: required.contains(&field) || rules.key.iter().any(|part| part == field),
+        substitutes: Vec::new(),
     };
     let time = || Some(ValueType::Date(rules.calendar.clone()));
     let mut columns = Vec::new();
@@ -73,7 +77,15 @@ pub fn columns(rules: &Rules, mapping: &Mapping, required: &[&str]) -> Vec<Colum
             NAME => Role::Name,
             _ => Role::Text,
         };
-        columns.push(column(field, paths, role, None));
+        let mut column = column(field, paths, role, None);
+        if !required.contains(&field.as_str()) {
+            let identifiers = rules
+                .identifiers
+                .iter()
+                .flat_map(|row| &mapping.table[*row]);
+            column.substitutes = identifiers.cloned().collect();
+        }
+        columns.push(column);
     }
     for (field, paths) in rules.table.iter().zip(&mapping.table) {
         let role = if field.is_list() {

@@ -102,7 +102,9 @@ fn gunzip(mut input: impl Read) -> anyhow::Result<impl Read + 'static> {
 /// Ends with an error if no row had a field that was asked for, which is then likely misspelt.
 fn requiring<'a>(columns: &'a [Column], mut rows: Objects<'a>) -> Objects<'a> {
     // A missing name is reported for each row.
-    let is_checked = |column: &&Column| column.is_required && column.role != Role::Name;
+    let is_checked = |column: &&Column| {
+        column.is_required && column.role != Role::Name && column.substitutes.is_empty()
+    };
     let mut unseen: Vec<_> = columns.iter().filter(is_checked).collect();
     Box::new(std::iter::from_fn(move || {
         let row = rows.next();

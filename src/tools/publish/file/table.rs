@@ -156,7 +156,8 @@ fn locate<'a>(
             numbered: header.numbered(title),
         });
     }
-    if found.is_empty() && column.is_required {
+    let has_substitute = column.substitutes.iter().any(|title| header.has(title));
+    if found.is_empty() && column.is_required && !has_substitute {
         let remedy = if has_companies(options) {
             "; choose one with --field FIELD=COLUMN"
         } else {

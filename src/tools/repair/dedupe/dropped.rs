@@ -9,7 +9,7 @@ use super::merge::OwnPaths;
 use crate::merge::document::{View, entries, is_identical};
 use crate::merge::order::Ordered;
 use crate::merge::stored::{self, Reading};
-use crate::merge::{Field, Rules};
+use crate::merge::{FORMER_NAMES, Field, MERGED_IDS, Rules};
 
 /// Receives a field's path, its value in each document of the group, and its merged value.
 type Found<'f> = &'f mut dyn FnMut(&str, &mut dyn Iterator<Item = RawBsonRef>, RawBsonRef);
@@ -30,7 +30,8 @@ pub fn dropped(group: &[&View], merged: &View, rules: &Rules, found: Found) {
             found(field.path.as_str(), &mut values, result);
         }
     }
-    let own = OwnPaths::new(rules.stored_fields().into_iter().map(|(path, _)| path));
+    let stored = rules.stored_fields().into_iter().map(|(path, _)| path);
+    let own = OwnPaths::new(stored.chain([FORMER_NAMES.as_str(), MERGED_IDS.as_str()]));
     without_rule(group, merged, "", &own, found);
 }
 

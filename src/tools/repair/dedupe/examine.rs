@@ -7,6 +7,7 @@ use super::extra::out_of_extra;
 use super::key;
 use super::report::{Summary, Tally};
 use super::sources::merge_sources;
+use super::unique::DEFERRED;
 use crate::merge::document::{self, NOTHING, View, entries, is_identical};
 use crate::merge::extra::EXTRA;
 use crate::merge::sources::BY_SOURCE;
@@ -90,6 +91,10 @@ pub fn examine(stored: &RawDocument, rules: &Rules, report: &mut Summary) -> (Ke
         });
         is_clean &= need == Need::FixByHand;
     }
+    if view.get(DEFERRED).is_some() {
+        add(&mut report.half_merged, &company);
+        is_clean = false;
+    }
     if let Some(moved) = out_of_extra(&view, rules) {
         add(&mut report.in_extra, &|| {
             let [before, after] = [stored, &moved].map(|document| document::get(document, EXTRA));
@@ -168,7 +173,7 @@ fn needs(stored: &View, field: &Field, rules: &Rules) -> [Option<Need>; 2] {
 
 fn name_correction(stored: &RawDocument, rules: &Rules) -> Option<usize> {
     let name = rules.clean_key_part(stored.get_str(NAME).ok()?);
-    rules.corrections.index(None, name.as_str().into())
+    rules.corrections.find_name(&name)
 }
 
 /// Sets `has_matched` for each correction that applies to the document.

@@ -6,6 +6,7 @@ use super::key;
 use super::merge::merge;
 use super::parts::{self, Part};
 use super::sorter::Sorter;
+use super::unique;
 use crate::merge::document::{Value, View};
 use crate::merge::sources::BY_SOURCE;
 use crate::merge::{Edit, Edits, Rules, UPDATED_AT};
@@ -24,9 +25,10 @@ pub async fn fix(
         let (batch, scanned) = batch?;
         let indexes = store.indexes().await?;
         let is_indexed = indexes.iter().any(|i| i.unique && i.is_on(&rules.key));
+        let unique = unique::names(&indexes);
         repair::batch(store, batch.iter().collect(), backup, async |some| {
             let groups = parts::read(store, some, is_indexed).await?;
-            let step = |(&part, group)| Some((part, step(part, group, is_indexed, rules)?));
+            let step = |(&part, group)| Some((part, step(part, group, &unique, rules)?));
             Ok(some.iter().zip(groups).filter_map(step).collect())
         })
         .await?;
@@ -38,7 +40,7 @@ pub async fn fix(
 fn step(
     part: &Part,
     mut group: Vec<RawDocumentBuf>,
-    is_indexed: bool,
+    unique: &[&str],
     rules: &Rules,
 ) -> Option<Step> {
     if part.key.is_empty() {
@@ -52,6 +54,7 @@ fn step(
     let mut merged = merge(&group, &part.key, part.is_last, rules)?;
     let survivor = group.remove(0);
     // Under the unique index, the survivor can take the key only once no twin has it.
+    let is_indexed = rules.key.iter().any(|part| unique.contains(&part.as_str()));
     let is_key_taken = is_indexed && group.iter().any(|twin| key::is_in(twin, &part.key, rules));
     let before = rules.view(&survivor);
     if is_key_taken {
@@ -61,6 +64,12 @@ fn step(
             edits.put(name, own.map_or(Edit::Remove, Edit::Set));
         }
         merged = edits.apply(&rules.view(&merged));
+    }
+    let mut finishes = !is_key_taken;
+    if !group.is_empty()
+        && let Some(deferring) = unique::defer(&merged, &survivor, unique, rules)
+    {
+        (merged, finishes) = (deferring, false);
     }
     let differs = merged != survivor;
     let after = rules.view(&merged);
@@ -72,7 +81,7 @@ fn step(
     (differs || !group.is_empty()).then(|| Step {
         replacement: differs.then_some((survivor, merged)),
         removals: group,
-        finishes: !is_key_taken,
+        finishes,
         is_backed_up: false,
     })
 }

@@ -10,7 +10,9 @@ use mongodb::bson::{RawBsonRef, RawDocumentBuf};
 
 use super::extra::out_of_extra;
 use super::key;
+use super::lineage::Lineage;
 use super::sources::merge_sources;
+use super::unique::with_deferred;
 use crate::merge::document::{Value, View};
 use crate::merge::stored::{self, Reading};
 use crate::merge::{CREATED_AT, Edit, Edits, Field, Key, Rules, Stamped, combine};
@@ -25,9 +27,13 @@ pub fn merge(
     let in_use = group
         .iter()
         .position(|document| key::is_in(document, key, rules));
+    let lineage = Lineage::of(group, key, rules);
     let moved = group
         .iter()
-        .map(|document| out_of_extra(&rules.view(document), rules))
+        .map(|document| {
+            let whole = with_deferred(document, rules);
+            out_of_extra(&rules.view(whole.as_ref().unwrap_or(document)), rules).or(whole)
+        })
         .collect_vec();
     let views = group
         .iter()
@@ -57,6 +63,7 @@ pub fn merge(
     if let Some(first) = created.min().filter(|_| rules.timestamps) {
         edits.put(CREATED_AT, Edit::Set(Value::owned(first)));
     }
+    lineage.write(&mut edits);
     Some(edits.apply(&merged))
 }
 

@@ -1,7 +1,7 @@
 //! Brings an existing collection in line with the rules and the corrections, so that its unique
 //! index can be built.
 //!
-//! A group is the documents that share a clean key. Its oldest document by `_id` is the survivor.
+//! A group is the documents that share a clean key, but for the width of brackets. Its oldest document by `_id` is the survivor.
 //! The others are its twins, which are merged into it and then deleted.
 
 mod dropped;
@@ -9,6 +9,7 @@ mod examine;
 mod extra;
 mod fix;
 mod key;
+mod lineage;
 mod merge;
 mod parts;
 mod preview;
@@ -17,6 +18,8 @@ mod sorter;
 mod sources;
 pub mod suggest;
 mod survey;
+pub mod undo;
+mod unique;
 
 use anyhow::{bail, ensure};
 

@@ -10,6 +10,7 @@ use mongodb::bson::{Bson, RawDocumentBuf, doc};
 use super::key;
 use super::sorter::{Entry, Sorter};
 use crate::merge::Key;
+use crate::merge::identity::folded;
 use crate::mongo::Error;
 use crate::store::Store;
 use crate::tools::repair::{BATCH_BYTES, BATCH_DOCUMENTS, scan};
@@ -75,7 +76,7 @@ fn parts(entries: &mut Sorter) -> anyhow::Result<impl Iterator<Item = anyhow::Re
             bytes += twin.bytes;
         }
         let part = Part {
-            key: oldest.key.clone(),
+            key: oldest.spelling.as_ref().unwrap_or(&oldest.key).clone(),
             is_clean: oldest.is_clean && ids.len() == 1,
             ids,
             bytes: bytes + oldest.bytes,
@@ -97,12 +98,16 @@ pub async fn read(
     if by_key {
         filters.push(store.keys_filter(parts.iter().map(|part| &part.key)));
     }
-    let places: HashMap<_, _> = parts.iter().map(|part| &part.key).zip(0..).collect();
+    let places: HashMap<_, _> = parts
+        .iter()
+        .map(|part| folded(&part.key, &store.rules))
+        .zip(0..)
+        .collect();
     let mut groups = vec![Vec::new(); parts.len()];
     let mut documents = pin!(scan::whole(store, doc! {"$or": filters}).await?);
     while let Some(document) = documents.try_next().await? {
         let key = key::of(&document, &store.rules).ok().flatten();
-        if let Some(&place) = places.get(&key.unwrap_or_default()) {
+        if let Some(&place) = places.get(&folded(&key.unwrap_or_default(), &store.rules)) {
             Vec::push(&mut groups[place], document);
         }
     }

@@ -28,6 +28,8 @@ pub struct Summary {
     pub in_extra: Tally,
     /// Documents whose `by_source` needs correcting, or gives a field another value than it has.
     pub out_of_line: Tally,
+    /// Documents whose merge was stopped before its last write.
+    pub half_merged: Tally,
     /// Corrections that apply to no stored document.
     pub unmatched_corrections: Tally,
     /// For each field, the groups in which merging drops a value.
@@ -69,6 +71,7 @@ impl Summary {
             &self.corrected_values,
             &self.in_extra,
             &self.out_of_line,
+            &self.half_merged,
         ];
         tallies.iter().all(|tally| tally.count == 0)
     }

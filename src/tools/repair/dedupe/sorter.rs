@@ -24,8 +24,10 @@ pub trait Sortable: Clone + Serialize + DeserializeOwned {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Entry {
-    /// Empty for a document that is to be removed.
+    /// With half-width brackets. Empty for a document that is to be removed.
     pub key: Key,
+    /// The document's own key, if that differs.
+    pub spelling: Option<Key>,
     /// The document's position in `_id` order, so the lowest is the oldest.
     pub age: i64,
     pub id: Bson,

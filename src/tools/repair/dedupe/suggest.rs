@@ -13,8 +13,9 @@ use serde::{Deserialize, Serialize};
 use super::key;
 use super::sorter::{Sortable, Sorter};
 use crate::merge::document::View;
+use crate::merge::sources::{BY_SOURCE, CHANGED_AT, OTHER};
 use crate::merge::stored::{self, Reading};
-use crate::merge::{Field, FieldPath, NAME, Rules, document};
+use crate::merge::{Field, FieldPath, NAME, Rules, SOURCE, document};
 use crate::store::Store;
 use crate::text;
 use crate::tools::repair::{Progress, SAMPLES, scan};
@@ -27,6 +28,8 @@ const MAX_VALUE_BYTES: usize = 1000;
 const MAX_RENAMES: usize = 100_000;
 const MAX_RENAME_BYTES: usize = 32 << 20;
 const MAX_CHAIN: usize = 100;
+const MAX_SOURCES: usize = 33;
+const MAX_VALUES_OF_A_SOURCE: usize = 10;
 
 /// A company with one of its values for the field.
 #[derive(Clone, Serialize, Deserialize)]
@@ -36,6 +39,16 @@ struct Holder {
     name: String,
     /// The field's own stamp, the company's latest stamp, and its place in `_id` order.
     recency: (Option<DateTime>, Option<DateTime>, i64),
+    said: Vec<Said>,
+}
+
+/// What one source gives a company for the field.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Said {
+    pub source: String,
+    /// None if the collection does not remember who said what.
+    pub values: Vec<String>,
+    pub observed_at: Option<String>,
 }
 
 impl Sortable for Holder {
@@ -49,6 +62,8 @@ pub struct Rename {
     pub to: String,
     /// The value that both companies have.
     pub value: String,
+    /// Of the old and of the new name.
+    pub sources: [Vec<Said>; 2],
 }
 
 #[derive(Default)]
@@ -61,6 +76,8 @@ pub struct Suggestions {
     pub crowded: (u64, Vec<String>),
     /// Renames left out because they contradict one that another value gave.
     pub conflicts: u64,
+    /// Renames left out because one source gives the two companies different values.
+    pub told_apart: u64,
     /// Renames left out for lack of room.
     pub overflow: u64,
     bytes: usize,
@@ -77,6 +94,7 @@ pub async fn suggest(
     let stamps = rules.table.iter().filter_map(|field| field.stamp.as_ref());
     let paths = stamps.chain([path]).filter_map(|path| path.names.first());
     let names = rules.key_names.iter().chain(paths).map(ToString::to_string);
+    let names = names.chain([SOURCE.into(), BY_SOURCE.to_string()]);
     let mut documents = pin!(scan::projected(store, doc! {}, names).await?);
 
     let (mut sorter, mut place) = (Sorter::default(), 0);
@@ -90,8 +108,8 @@ pub async fn suggest(
     let mut suggestions = Suggestions::default();
     sorter.sorted()?.process_results(|holders| {
         for (shared, holders) in &holders.chunk_by(|holder| holder.shared.clone()) {
-            let names = holders.map(|holder| holder.name).unique();
-            suggestions.add(&shared[0], &names.take(MAX_NAMES + 1).collect_vec());
+            let holders = holders.unique_by(|holder| holder.name.clone());
+            suggestions.add(&shared[0], &holders.take(MAX_NAMES + 1).collect_vec());
         }
     })?;
     Ok(suggestions)
@@ -106,19 +124,8 @@ fn holders(
 ) -> impl Iterator<Item = Holder> {
     let view = View::new(document, &|_| true);
     let field = rules.table.iter().find(|field| field.path == *path);
-    let value = match field.map(|field| stored::read(&view, field, rules)) {
-        Some(Reading::Value { value, .. }) => Some(value),
-        Some(_) => None,
-        None => path.get(&view).ok().flatten().map(Into::into),
-    };
-    let values = (value.iter()).flat_map(|value| match value.as_raw_bson_ref() {
-        list @ RawBsonRef::Array(_) => document::entries(list).filter_map(as_text).collect(),
-        single => Vec::from_iter(as_text(single)),
-    });
-    let is_usable = |value: &String| {
-        value.len() <= MAX_VALUE_BYTES && !rules.is_absent(value, None) && !text::is_dashes(value)
-    };
-    let values = values.filter(is_usable).collect_vec();
+    let values = values_in(&view, path, field, rules);
+    let said = said(&view, path, field, rules);
 
     let stamp = |field: &Field| field.stamped(&view).stamp;
     let recency = (
@@ -135,7 +142,68 @@ fn holders(
             shared,
             name,
             recency,
+            said: said.clone(),
         })
+    })
+}
+
+fn values_in(
+    document: &View,
+    path: &FieldPath,
+    field: Option<&Field>,
+    rules: &Rules,
+) -> Vec<String> {
+    let value = match field.map(|field| stored::read(document, field, rules)) {
+        Some(Reading::Value { value, .. }) => Some(value),
+        Some(_) => None,
+        None => path.get(document).ok().flatten().map(Into::into),
+    };
+    let values = (value.iter()).flat_map(|value| match value.as_raw_bson_ref() {
+        list @ RawBsonRef::Array(_) => document::entries(list).filter_map(as_text).collect(),
+        single => Vec::from_iter(as_text(single)),
+    });
+    let is_usable = |value: &String| {
+        value.len() <= MAX_VALUE_BYTES && !rules.is_absent(value, None) && !text::is_dashes(value)
+    };
+    values.filter(is_usable).collect()
+}
+
+fn said(company: &View, path: &FieldPath, field: Option<&Field>, rules: &Rules) -> Vec<Said> {
+    let of = |source: &str, mut values: Vec<String>, document: &View| {
+        let stamp = field.and_then(|field| field.stamped(document).stamp);
+        let time = stamp.or_else(|| document.get(CHANGED_AT)?.as_datetime());
+        values.truncate(MAX_VALUES_OF_A_SOURCE);
+        Said {
+            source: text::excerpt(source, 200),
+            values,
+            observed_at: time.and_then(|time| time.try_to_rfc3339_string().ok()),
+        }
+    };
+    let mut said = Vec::new();
+    for own in rules.sources.subdocuments(company).iter().take(MAX_SOURCES) {
+        let values = values_in(own.fields, path, field, rules);
+        if !values.is_empty() {
+            said.push(of(own.name, values, own.fields));
+        }
+    }
+    if said.is_empty() {
+        let labels = company.get(SOURCE).into_iter().flat_map(document::entries);
+        let labels = labels.filter_map(RawBsonRef::as_str).take(MAX_SOURCES);
+        said.extend(labels.map(|label| of(label, Vec::new(), company)));
+    }
+    said
+}
+
+/// `other` stands for several sources, so it proves nothing.
+fn are_told_apart(first: &Holder, second: &Holder) -> bool {
+    let mut pairs = first.said.iter().cartesian_product(&second.said);
+    pairs.any(|(ours, theirs)| {
+        let is_known = !ours.values.is_empty() && !theirs.values.is_empty();
+        let agree = ours
+            .values
+            .iter()
+            .any(|value| theirs.values.contains(value));
+        ours.source == theirs.source && ours.source != OTHER && is_known && !agree
     })
 }
 
@@ -154,7 +222,7 @@ fn as_text(value: RawBsonRef) -> Option<String> {
 
 impl Suggestions {
     /// `names` share `value`, and the most recent comes first.
-    fn add(&mut self, value: &str, names: &[String]) {
+    fn add(&mut self, value: &str, names: &[Holder]) {
         self.has_values = true;
         if names.len() > MAX_NAMES {
             let (count, samples) = &mut self.crowded;
@@ -165,7 +233,12 @@ impl Suggestions {
         }
     }
 
-    fn rename(&mut self, from: &str, to: &str, value: &str) {
+    fn rename(&mut self, old: &Holder, new: &Holder, value: &str) {
+        if are_told_apart(old, new) {
+            self.told_apart += 1;
+            return;
+        }
+        let (from, to) = (old.name.as_str(), new.name.as_str());
         // The last name that the renames so far lead to. A chain that is too long is a conflict.
         let end = |name| {
             let next = |name: &&str| Some(self.renames.get(*name)?.to.as_str());
@@ -181,9 +254,12 @@ impl Suggestions {
                     self.overflow += 1;
                     return;
                 }
-                self.bytes += from.len() + to.len() + value.len();
+                let sources = [old.said.clone(), new.said.clone()];
+                let of_sources = serde_json::to_vec(&sources).map_or(0, |json| json.len());
+                self.bytes += from.len() + to.len() + value.len() + of_sources;
                 let (to, value) = (to.into(), value.into());
-                self.renames.insert(from.into(), Rename { to, value });
+                self.renames
+                    .insert(from.into(), Rename { to, value, sources });
             }
             _ => self.conflicts += 1,
         }
@@ -201,7 +277,13 @@ mod tests {
         let (mut random, mut conflicts) = (fastrand::Rng::with_seed(1), 0);
         for _ in 0..300 {
             let mut suggestions = Suggestions::default();
-            let mut names = (0..8).map(|name| name.to_string()).collect_vec();
+            let holder = |name: u8| Holder {
+                shared: Vec::new(),
+                name: name.to_string(),
+                recency: (None, None, 0),
+                said: Vec::new(),
+            };
+            let mut names = (0..8).map(holder).collect_vec();
             for _ in 0..10 {
                 random.shuffle(&mut names);
                 suggestions.add("value", &names[..random.usize(2..=MAX_NAMES)]);

@@ -10,6 +10,8 @@ use serde_json::json;
 use super::examine::{examine, mark_corrections};
 use super::report::Summary;
 use super::sorter::{Entry, Sorter};
+use super::unique::DEFERRED;
+use crate::merge::identity;
 use crate::store::Store;
 use crate::text::counted;
 use crate::tools::repair::{Progress, scan, shown};
@@ -21,7 +23,10 @@ pub async fn survey(
 ) -> anyhow::Result<(Summary, Sorter)> {
     let rules = &store.rules;
     progress.begin("reading", Some(store.count().await?));
-    let names = rules.top_level_names().map(ToString::to_string);
+    let names = rules
+        .top_level_names()
+        .chain([DEFERRED])
+        .map(ToString::to_string);
     let mut documents = pin!(scan::projected(store, doc! {}, names).await?);
 
     let (mut report, mut entries) = (Summary::default(), Sorter::default());
@@ -31,8 +36,10 @@ pub async fn survey(
         if !is_clean {
             mark_corrections(&document, rules, &mut has_matched);
         }
+        let folded = identity::folded(&key, rules);
         entries.push(Entry {
-            key,
+            spelling: Some(key).filter(|key| *key != folded),
+            key: folded,
             age: report.documents as i64,
             id: scan::id_of(&document)?,
             bytes,

@@ -12,7 +12,7 @@ use self::scanner::Scanner;
 use super::columns::Column;
 use super::lines::Lines;
 use super::{Objects, Options, Row, row_text, unsupported};
-use crate::decode::{BODY, Json, fields, json};
+use crate::decode::{BODY, Json, KEY, fields, json};
 use crate::merge::{Reason, Rejection};
 use crate::text;
 
@@ -67,10 +67,12 @@ pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> 
     let (max_bytes, outside) = (options.max_row_bytes, body_paths(options.columns));
     // The value of an `@body` path may follow the records, so their top-level value is read whole.
     let has_body_paths = !outside.is_empty();
+    let mut titles = options.columns.iter().flat_map(|column| &column.titles);
+    let reads_key = titles.any(|path| path == KEY);
     let rows: Box<dyn Iterator<Item = _>> = match (options.root, layout) {
         (Some(root), _) if !has_body_paths => {
             let scanner = Scanner::new(input, max_bytes, layout == Layout::Lines);
-            Box::new(Walker::new(scanner, root))
+            Box::new(Walker::new(scanner, root, reads_key))
         }
         (_, Layout::Lines) => Box::new(Lines::new(input, max_bytes)),
         (_, Layout::Free) => {
@@ -93,7 +95,7 @@ pub fn read<'a>(input: impl Read + 'a, layout: Layout, options: &'a Options) -> 
         Some(Row { line, content })
     });
     if has_body_paths {
-        let records = move |row| rows_with_body_paths(row, options.root, &outside);
+        let records = move |row| rows_with_body_paths(row, options.root, &outside, reads_key);
         return Box::new(values.map_ok(records).flatten_ok());
     }
     Box::new(values.map_ok(entries).flatten_ok())
@@ -160,6 +162,7 @@ fn rows_with_body_paths(
     Row { line, content }: Row<Json>,
     root: Option<&str>,
     paths: &[&str],
+    reads_key: bool,
 ) -> impl Iterator<Item = Row<Json>> + use<> {
     let mut outside = Vec::new();
     let objects = content.and_then(|body| {
@@ -168,12 +171,20 @@ fn rows_with_body_paths(
             Some((Box::from(*path), value.into_owned()))
         };
         outside.extend(paths.iter().filter_map(select));
-        Ok(fields::objects(&body, root)?.0.cloned().collect_vec())
+        let keyed = |(key, object): (Option<&str>, &Json)| {
+            let key = key
+                .filter(|_| reads_key)
+                .map(|key| (KEY.into(), key.into()));
+            (key, object.clone())
+        };
+        Ok(fields::objects(&body, root)?.0.map(keyed).collect_vec())
     });
     std::iter::once(objects).flatten_ok().map(move |object| {
         // Of two fields with one name the last counts, so the record's own wins.
-        let content = object.map(|object| match object {
-            Json::Object(own) => Json::Object(outside.iter().cloned().chain(own).collect()),
+        let content = object.map(|(key, object)| match object {
+            Json::Object(own) => {
+                Json::Object(outside.iter().cloned().chain(key).chain(own).collect())
+            }
             other => other,
         });
         Row { line, content }

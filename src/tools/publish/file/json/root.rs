@@ -4,7 +4,7 @@
 use std::io::{self, Read};
 
 use super::scanner::Scanner;
-use crate::decode::json;
+use crate::decode::{Json, KEY, json};
 use crate::merge::{Reason, Rejection};
 use crate::text;
 use crate::tools::publish::file::{Row, decode};
@@ -16,6 +16,7 @@ type Step = io::Result<Option<Row<Vec<u8>>>>;
 pub struct Walker<'a, R: Read> {
     scanner: Scanner<R>,
     root: &'a str,
+    reads_key: bool,
     /// The objects and arrays that are open, at most one more than the root has names.
     open: Vec<Level<'a>>,
 }
@@ -26,6 +27,8 @@ struct Level<'a> {
     /// What is left of the root. With nothing left, this is the array of records.
     path: Option<&'a str>,
     next_index: usize,
+    /// The name of the field that is being read, if a `*` goes through this object.
+    key: Option<String>,
     phase: Phase,
     /// The first field names seen, for an error message.
     listing: String,
@@ -49,11 +52,12 @@ impl Level<'_> {
 }
 
 impl<'a, R: Read> Walker<'a, R> {
-    pub fn new(scanner: Scanner<R>, root: &'a str) -> Self {
+    pub fn new(scanner: Scanner<R>, root: &'a str, reads_key: bool) -> Self {
         let open = Vec::new();
         Self {
             scanner,
             root,
+            reads_key,
             open,
         }
     }
@@ -78,10 +82,29 @@ impl<'a, R: Read> Walker<'a, R> {
                 },
                 (Some(_), Some(false)) => self.entry()?,
             };
-            if row.is_some() {
-                return Ok(row);
+            if let Some(row) = row {
+                return Ok(Some(row.map(|record| self.with_key(record))));
             }
         }
+    }
+
+    /// Gives the record a field `@key`, so that later steps need not know of that path.
+    fn with_key(&self, record: Vec<u8>) -> Vec<u8> {
+        let key = self
+            .open
+            .iter()
+            .rev()
+            .find_map(|level| level.key.as_deref());
+        let (Some(key), Some(fields)) = (key, record.strip_prefix(b"{")) else {
+            return record;
+        };
+        let comma = if fields.trim_ascii_start().starts_with(b"}") {
+            ""
+        } else {
+            ","
+        };
+        let start = format!("{{\"{KEY}\":{}{comma}", Json::from(key));
+        [start.as_bytes(), fields].concat()
     }
 
     /// Reads up to the field's value.
@@ -114,6 +137,9 @@ impl<'a, R: Read> Walker<'a, R> {
         if level.is_object && level.listing.len() < MAX_LISTING_BYTES {
             level.listing += &format!("{:?}, ", text::excerpt(name, MAX_LISTING_BYTES));
         }
+        if self.reads_key && level.is_object && level.takes_all() {
+            level.key = Some(name.into());
+        }
         let name = if level.takes_all() { "*" } else { name };
         let rest = level.path.and_then(|path| {
             path.strip_prefix(name)
@@ -145,6 +171,7 @@ impl<'a, R: Read> Walker<'a, R> {
                     is_object: byte == Some(b'{'),
                     path,
                     next_index: 0,
+                    key: None,
                     phase: Phase::Searching,
                     listing: String::new(),
                     dead_end: None,
