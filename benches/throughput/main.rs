@@ -18,8 +18,9 @@ mod workload;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
+use mongodb::bson::doc;
 
 use report::{header, median, ratio};
 use rig::{Rig, Run};
@@ -53,6 +54,9 @@ struct Args {
     /// Measure this build of the worker, such as an installed one
     #[arg(long)]
     binary: Option<PathBuf>,
+    /// Measure even on a debug build of MongoDB, which is much slower
+    #[arg(long)]
+    allow_debug_server: bool,
     #[arg(long, hide = true)]
     bench: bool,
 }
@@ -74,6 +78,14 @@ async fn main() -> Result<()> {
     let args = Args::parse();
     let binary = args.binary.as_ref().map(|path| caller().join(path));
     let rig = Rig::connect(binary.unwrap_or(env!("CARGO_BIN_EXE_company-worker").into())).await?;
+    let build = rig.database.run_command(doc! {"buildInfo": 1}).await?;
+    let (version, is_debug) = (build.get_str("version")?, build.get_bool("debug")?);
+    ensure!(
+        !is_debug || args.allow_debug_server,
+        "MongoDB {version} is a debug build; set MONGODB_VERSION=7.0, or pass --allow-debug-server"
+    );
+    let kind = if is_debug { "a debug" } else { "an optimized" };
+    println!("MongoDB {version}, {kind} build");
     let wanted = |part| args.only.is_empty() || args.only.contains(&part);
     // The first run pays for cold caches, whichever contender it is.
     let top_rate = worker::run(&rig, &Workload::all_new(args.messages), &Setup::default())

@@ -23,7 +23,7 @@ pub async fn backups(scene: &Scene) -> Vec<String> {
     names
 }
 
-/// As docs/adopting.md says.
+/// As docs/fixing.md says.
 pub async fn restore(scene: &Scene) {
     scene.companies().drop_indexes().await.unwrap();
     for backup in backups(scene).await.iter().rev() {
