@@ -6,7 +6,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
-use mongodb::bson::DateTime;
+use mongodb::bson::{DateTime, RawBsonRef};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tracing::warn;
@@ -67,7 +67,10 @@ impl Matcher<'_> {
             let found = self.look_up(&Vec::from_iter(lookups)).await;
             let (mut ready, mut earlier) = (Vec::with_capacity(waiting.len()), Vec::new());
             while let Some((lookups, job)) = waiting.pop_front() {
-                let company = job.record.company(&lookups, &found, self.rules);
+                let expected = self.expected(&lookups, &found);
+                let company =
+                    job.record
+                        .company(&lookups, expected.as_ref().unwrap_or(&found), self.rules);
                 earlier = self.could_change(&job, &lookups, &found, company.as_ref().ok());
                 if !earlier.is_empty() {
                     waiting.push_front((lookups, job));
@@ -108,6 +111,21 @@ impl Matcher<'_> {
             }
             backoff.wait().await;
         }
+    }
+
+    /// If the lookups have found nothing, what they will find once the pending records are stored. A
+    /// record can follow such a one at once, since its key keeps the order and its write checks again.
+    fn expected(&self, lookups: &[Lookup], found: &Found) -> Option<Found> {
+        if lookups.is_empty() || lookups.iter().any(|lookup| found.contains_key(lookup)) {
+            return None;
+        }
+        let of = |lookup: &Lookup| {
+            Some((
+                lookup.clone(),
+                self.pending.get(lookup)?.keys().cloned().collect(),
+            ))
+        };
+        Some(lookups.iter().filter_map(of).collect())
     }
 
     /// The ends of the earlier records after which the job might go to another company.
@@ -153,6 +171,10 @@ impl Matcher<'_> {
             lookups.retain(|lookup| !found.contains_key(lookup));
             lookups.extend(job.record.identifiers(self.rules));
         }
+        // No record has this value, but it makes one that removes an identifier count as pending.
+        let is_unset = |row: &&usize| job.record.value(**row) == Some(RawBsonRef::Null);
+        let unset = self.rules.identifiers.iter().filter(is_unset);
+        lookups.extend(unset.map(|row| Lookup::Identifier(*row, String::new())));
         if !lookups.is_empty() {
             let end = CancellationToken::new();
             for lookup in lookups {

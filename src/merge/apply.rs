@@ -290,7 +290,10 @@ impl<'v, 'a> Merge<'v, 'a> {
         before: &Stamped,
         after: &Stamped,
     ) -> bool {
-        if field.rule.takes_list() || before.value.is_none() || after.differs(before) {
+        if field.rule.takes_list() || !field.has_entries(before.get()) || after.differs(before) {
+            return false;
+        } else if before.stamp > Some(self.options.now) {
+            // Under a stamp that is ahead, the last record with no time has rightly won.
             return false;
         }
         let mut others = sent

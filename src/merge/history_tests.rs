@@ -172,7 +172,7 @@ fn any_number_of_recrawls_of_the_same_garbage_leaves_the_good_value_and_its_stam
     );
     assert_eq!((retracted.restored.len(), retracted.unknown.len()), (1, 0));
     assert!(
-        stored.as_bytes().len() < 1000,
+        stored.as_bytes().len() < 1200,
         "{}",
         stored.as_bytes().len()
     );

@@ -93,7 +93,8 @@ async fn dedupe_follows_the_rules_and_the_corrections_and_reports_what_it_drops(
         .remove(0);
     let merged = doc! {"name": "New Ltd", "abbs": ["o"], "source": ["s1", "s2"], "phones": ["one", "2"],
     "address": "new", "address_observed_at": at(2), "fax": "1", "first_seen": day("2020-01-01"),
-    "contact": {"who": "first", "floor": 3, "email": "e"}, "credit_code": "c"};
+    "contact": {"who": "first", "floor": 3, "email": "e"}, "credit_code": "c",
+    "former_names": ["Old Ltd"], "merged_ids": [2]};
     assert_eq!(
         scene.documents().await,
         [merged, doc! {"name": "lone", "abbs": [], "source": []}]

@@ -16,6 +16,16 @@ pub async fn all(scene: &Scene, collection: &str) -> Vec<Document> {
         .unwrap()
 }
 
+/// Without `former_names` and `merged_ids`, which `undo.rs` tests.
+pub fn without_lineage(documents: impl IntoIterator<Item = Document>) -> Vec<Document> {
+    let mut documents = Vec::from_iter(documents);
+    for document in &mut documents {
+        document.remove("former_names");
+        document.remove("merged_ids");
+    }
+    documents
+}
+
 pub async fn backups(scene: &Scene) -> Vec<String> {
     let mut names = scene.database.list_collection_names().await.unwrap();
     names.retain(|name| name.starts_with("companies_backup"));
@@ -95,7 +105,7 @@ async fn a_dirty_collection_is_reported_fixed_and_can_be_restored() {
         .await
         .exits(0);
     assert_eq!(
-        all(&scene, "companies").await,
+        without_lineage(all(&scene, "companies").await),
         [
             doc! {"_id": 1, "name": "a", "abbs": ["other"], "source": ["s1", "s2"], "city": "x", "rank": 1},
             doc! {"_id": 3, "name": "b", "abbs": ["new"], "abbs_observed_at": at(2), "source": []},
@@ -133,7 +143,7 @@ async fn folding_width_works_under_an_existing_index() {
     let scene = scene.with("record.fold_width", "true");
     apply(&scene).await;
     let merged = doc! {"_id": before[0].get("_id"), "name": "甲(北京)", "abbs": ["1", "2"], "source": ["1", "2"]};
-    assert_eq!(all(&scene, "companies").await, [merged]);
+    assert_eq!(without_lineage(all(&scene, "companies").await), [merged]);
     restore(&scene).await;
     assert_eq!(all(&scene, "companies").await, before);
 }
@@ -160,7 +170,7 @@ async fn a_large_group_in_a_collection_larger_than_a_sorted_run_becomes_one() {
         .await
         .unwrap();
     assert_eq!(
-        survivor,
+        without_lineage(survivor).pop(),
         Some(doc! {"_id": 0, "name": "twin", "source": sources, "abbs": ["late"]})
     );
 }
@@ -195,7 +205,7 @@ async fn a_rename_keeps_what_workers_have_written_under_the_new_name() {
 
         apply(&scene).await;
         assert_eq!(
-            scene.documents().await,
+            without_lineage(scene.documents().await),
             [
                 doc! {"name": new, "abbs": ["new"], "source": [], "address": "new", "code": "old", "city": "new"},
                 doc! {"name": new_2, "abbs": ["old"], "source": [], "address": "new", "code": "old", "city": "old"},
@@ -286,7 +296,10 @@ async fn what_another_writer_does_meanwhile_is_kept() {
             .unwrap();
         network.heal();
         dedupe.output().await.exits(0);
-        assert_eq!(all(&scene, "companies").await, merged(&sources));
+        assert_eq!(
+            without_lineage(all(&scene, "companies").await),
+            merged(&sources)
+        );
     }
 
     let (scene, network, dedupe) = held_at(REPLACE, true).await;
@@ -314,7 +327,10 @@ async fn killed_at_any_write_it_loses_nothing_and_can_be_run_again() {
             .await
             .exits(0);
         apply(&scene).await;
-        assert_eq!(all(&scene, "companies").await, merged(&["s1", "s2"]));
+        assert_eq!(
+            without_lineage(all(&scene, "companies").await),
+            merged(&["s1", "s2"])
+        );
         restore(&scene).await;
         let restored = scene.documents().await;
         assert_eq!(

@@ -1,6 +1,7 @@
 //! Records that go by an identifier, and names whose brackets differ in width.
 
 use itertools::Itertools;
+use mongodb::bson::oid::ObjectId;
 use mongodb::bson::{Document, doc};
 use serde_json::{Value, json};
 
@@ -37,12 +38,18 @@ async fn a_record_with_no_name_goes_to_the_company_that_has_its_code_by_then() {
                 json!({"name": "b", "code": "3"}),
                 json!({"code": "1", "abbs": "too late"}),
                 json!({"abbs": "neither"}),
+                json!({"name": "c", "code": "3"}),
+                json!({"name": "b", "$unset": ["code"]}),
+                json!({"code": "3", "abbs": "third"}),
             ])
             .await;
         scene
             .drain([scene.worker().await, scene.worker().await])
             .await;
-        assert_eq!(abbs(&scene).await, json!({"a": ["first"], "b": ["second"]}));
+        assert_eq!(
+            abbs(&scene).await,
+            json!({"a": ["first"], "b": ["second"], "c": ["third"]})
+        );
         let rejects = scene.rejects().await;
         let why = |abb: &str| {
             let has_it =
@@ -163,7 +170,9 @@ async fn brackets_match_within_the_other_parts_of_the_key_and_dedupe_merges_both
             record("a（1）", "s"),
         ])
         .await;
-    let racing = doc! {"name": "a(1)", "region": "n", "abbs": [], "source": ["race"]};
+    let latest = ObjectId::from_bytes([0xff; 12]);
+    let racing =
+        doc! {"_id": latest, "name": "a(1)", "region": "n", "abbs": [], "source": ["race"]};
     scene.companies().insert_one(racing).await.unwrap();
     scene.run(&["dedupe", "--apply"]).await.exits(0);
     let describe = |d: &Document| {

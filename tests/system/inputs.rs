@@ -104,7 +104,7 @@ async fn each_input_has_its_own_bindings_and_mapping_and_a_missing_exchange_stop
     .await;
     scene.publish([json!({"name": "b", "short": "D"})]).await;
     worker.acks(5).await;
-    let sources = ["header", "app", tasks, "registry.example"];
+    let sources = ["header", tasks, "app", "registry.example"];
     let stamp = DateTime::from_millis(seconds * 1000);
     assert_eq!(
         scene.documents().await,

@@ -86,7 +86,7 @@ async fn other_writers_fields_stay_and_unchanged_records_are_not_written() {
             count
         );
     }
-    assert_eq!(worker.metric("fields_dropped_total").await, 1);
+    assert_eq!(worker.metric("fields_dropped_total").await, 0);
     assert_eq!(worker.metric("delivery_to_ack_seconds_count").await, 5);
     assert_eq!(worker.metric("messages_in_flight").await, 0);
     assert!(

@@ -43,7 +43,9 @@ async fn the_latest_stamp_or_else_the_highest_id_gives_the_name_and_crowds_are_l
         .await;
     assert_eq!(
         by_phone.exits(0).rows(),
-        [json!({"field": "name", "from": "Earlier", "to": "Later", "value": "6"})]
+        [
+            json!({"field": "name", "from": "Earlier", "to": "Later", "value": "6", "sources": {"from": [], "to": []}})
+        ]
     );
     for wrong in [&["cdoe"][..], &["name"], &["$code"], &["code", "--apply"]] {
         scene.run(&[&SUGGEST[..2], wrong].concat()).await.exits(2);

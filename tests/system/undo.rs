@@ -124,6 +124,11 @@ async fn undo_reads_an_earlier_releases_backup_or_says_that_it_holds_too_little(
         .database
         .collection::<Document>("companies_backup_20260101T000000Z_001");
     backup.insert_many(&copies).await.unwrap();
+    let half_merged = company(1, "old", &["1", "2"]);
+    let second = scene
+        .database
+        .collection("companies_backup_20260101T000000Z_002");
+    second.insert_one(half_merged).await.unwrap();
     let merged = [
         company(1, "new", &["1", "2"]),
         company(3, "kept", &["3", "4"]),
@@ -143,4 +148,28 @@ async fn undo_reads_an_earlier_releases_backup_or_says_that_it_holds_too_little(
         all(&scene, "companies").await,
         [&copies[..2], &merged[1..]].concat()
     );
+}
+
+#[tokio::test]
+async fn each_undo_goes_further_back_and_none_redoes_a_rename() {
+    let scene = Scene::new().await;
+    let named = |name| doc! {"_id": 1, "name": name, "abbs": [], "source": []};
+    for (day, name) in [(1, "a"), (2, "b")] {
+        let backup = scene
+            .database
+            .collection(&format!("companies_backup_2026010{day}T000000Z_001"));
+        backup.insert_one(named(name)).await.unwrap();
+    }
+    scene.companies().insert_one(named("c")).await.unwrap();
+    for (name, before) in [("c", "b"), ("b", "a")] {
+        scene
+            .run(&["dedupe", "--undo", name, "--apply"])
+            .await
+            .exits(0);
+        assert_eq!(all(&scene, "companies").await, [named(before)]);
+    }
+    scene
+        .run(&["dedupe", "--undo", "a", "--apply"])
+        .await
+        .exits(1);
 }

@@ -39,7 +39,7 @@ async fn a_mark_erases_nothing_and_each_value_is_counted() {
     worker.acks(4).await;
 
     let a = doc! {"name": "a", "abbs": [], "source": [], "email": "a@example.com", "listed": day("2024-01-02"), "code": "600000"};
-    assert_eq!(scene.documents().await, [a]);
+    assert_eq!(crate::dedupe::without_lineage(scene.documents().await), [a]);
     for (field, counts) in [
         ("name", [3002, 0, 0]),
         ("email", [1, 3001, 0]),
@@ -80,7 +80,7 @@ async fn the_envelope_gives_the_time_and_a_path_that_matches_nothing_is_logged_o
     worker.acks(3).await;
 
     let a = doc! {"name": "a", "abbs": ["new"], "source": [], "abbs_observed_at": at(20)};
-    assert_eq!(scene.documents().await, [a]);
+    assert_eq!(crate::dedupe::without_lineage(scene.documents().await), [a]);
     assert_eq!(
         worker.metric(&series("site", "source", "absent")).await,
         2000
@@ -123,7 +123,7 @@ async fn dedupe_joins_names_with_direction_marks_and_removes_stored_marks_by_cor
         .await
         .exits(0);
     let a = doc! {"name": "a", "source": ["x", "y"], "abbs": []};
-    assert_eq!(scene.documents().await, [a]);
+    assert_eq!(crate::dedupe::without_lineage(scene.documents().await), [a]);
 }
 
 #[tokio::test]

@@ -11,7 +11,7 @@ use crate::store::Store;
 
 /// The backup collections of one run, and how many documents the run changed and removed.
 pub struct Backup {
-    prefix: String,
+    pub(super) prefix: String,
     /// The collections' names, which sort from the oldest copy to the newest.
     pub collections: BTreeSet<String>,
     pub changed: usize,

@@ -24,10 +24,14 @@ use crate::tools::repair::{self, Backup, Change, Step, scan};
 
 /// `{name, ids}`: marks a restored company until its twins are back too.
 const RESTORING: &CStr = cstr!("_restoring");
+/// In the name of an undo's own backup, before the end of the name of the one that it went back to.
+const UNDO: &str = "_undo_";
 const MAX_TWIN_BYTES: usize = 64 << 20;
 
 pub struct Undo {
     current: RawDocumentBuf,
+    /// How the name of the backup ends from which the company is restored.
+    copied_in: String,
     /// The company as it was, and then the documents that were merged into it.
     pub restored: Vec<RawDocumentBuf>,
     /// What the company has got since, as the change that takes it away.
@@ -43,17 +47,10 @@ pub async fn plan(store: &Store, key: &Key) -> anyhow::Result<Undo> {
         .await?
         .context("the company is gone")?;
     let backups = backups(store).await?;
-    let mut earlier = None;
-    for backup in &backups {
-        let copy = first(store, backup, doc! {"_id": scan::id_of(&current)?}).await?;
-        if let Some(copy) = copy.filter(|copy| is_before(copy, &current, rules)) {
-            earlier = Some((copy, backup));
-            break;
-        }
-    }
     let may_be_incomplete = [FORMER_NAMES, MERGED_IDS]
         .iter()
         .all(|name| get(&current, name).is_none());
+    let earlier = earlier_copy(store, &backups, &current, may_be_incomplete).await?;
     let Some((earlier, backup)) = earlier else {
         ensure!(
             may_be_incomplete,
@@ -74,12 +71,59 @@ pub async fn plan(store: &Store, key: &Key) -> anyhow::Result<Undo> {
     let restored = [earlier].into_iter().chain(twins).collect_vec();
     ensure_it_lasts(store, &restored, key).await?;
     let lost = lost(&current, &restored, key, rules);
+    let (_, copied_in) = backup.rsplit_once("_backup_").unwrap_or_default();
     Ok(Undo {
+        copied_in: copied_in.into(),
         current,
         restored,
         lost,
         may_be_incomplete,
     })
+}
+
+/// The company before its last merge or rename, and the backup that has it. With `is_unrecorded`,
+/// nothing marks a copy from the middle of a merge, so it is the first of its run.
+async fn earlier_copy<'b>(
+    store: &Store,
+    backups: &'b [String],
+    current: &RawDocument,
+    is_unrecorded: bool,
+) -> anyhow::Result<Option<(RawDocumentBuf, &'b String)>> {
+    let (mut earlier, mut undone_from, mut later_run) =
+        (None::<(_, &String)>, None::<String>, None);
+    for backup in backups {
+        if earlier
+            .as_ref()
+            .is_some_and(|(_, found)| !is_unrecorded || run_of(found) != run_of(backup))
+        {
+            break;
+        } else if undone_from.as_ref().is_some_and(|from| backup >= from) {
+            continue;
+        }
+        let Some(copy) = first(store, backup, doc! {"_id": scan::id_of(current)?}).await? else {
+            continue;
+        };
+        if let Some((_, from)) = run_of(backup).rsplit_once(UNDO) {
+            undone_from = Some(format!("{}_backup_{from}", store.name()));
+        } else if is_before(&copy, current, &store.rules) {
+            earlier = Some((copy, backup));
+        } else if earlier.is_none() {
+            later_run.get_or_insert(backup);
+        }
+    }
+    if let (true, Some(later), Some((_, backup))) = (is_unrecorded, later_run, &earlier) {
+        ensure!(
+            run_of(later) == run_of(backup),
+            "the backups hold too little: the run of {later} changed this company after its rename, and \
+             did not record whether it merged another into it"
+        );
+    }
+    Ok(earlier)
+}
+
+/// A backup's name without its number.
+fn run_of(backup: &str) -> &str {
+    backup.rsplit_once('_').map_or(backup, |(run, _)| run)
 }
 
 /// The latest first.
@@ -112,7 +156,7 @@ fn set<'a>(document: &'a RawDocument, name: &CStr) -> BTreeSet<Ordered<'a>> {
     listed(document, name).map(Ordered).collect()
 }
 
-/// A copy from the middle of a merge is not, and nor is one of a merge that was taken back.
+/// A copy from the middle of a merge is not.
 fn is_before(copy: &RawDocument, current: &RawDocument, rules: &Rules) -> bool {
     let (Some(old_name), Some(name)) = (get(copy, NAME), get(current, NAME)) else {
         return false;
@@ -171,8 +215,10 @@ async fn twin_with_key(
     backups: &[String],
     key: &Key,
 ) -> anyhow::Result<Vec<RawDocumentBuf>> {
-    let run = backup.trim_end_matches(|c: char| c.is_ascii_digit());
-    for backup in backups.iter().filter(|other| other.starts_with(run)) {
+    for backup in backups
+        .iter()
+        .filter(|other| run_of(other) == run_of(backup))
+    {
         let mut copies = pin!(scan::whole_in(store, backup, store.key_filter(key)).await?);
         while let Some(copy) = copies.try_next().await? {
             if first(store, store.name(), doc! {"_id": scan::id_of(&copy)?})
@@ -282,6 +328,7 @@ pub async fn apply(
     );
     let marked = edits.apply(&store.rules.view(earlier));
     let id = scan::id_of(&undo.current)?;
+    backup.prefix += &format!("{UNDO}{}", undo.copied_in);
     // A worker may have written since the plan. Its change is in the backup like the others.
     let plan = async |ids: &[Bson]| {
         let now = first(store, store.name(), scan::with_ids(ids)).await?;
