@@ -311,7 +311,7 @@ async fn what_another_writer_does_meanwhile_is_kept() {
     network.heal();
     dedupe.output().await.exits(0);
     assert_eq!(
-        all(&scene, "companies").await,
+        without_lineage(all(&scene, "companies").await),
         merged(&["s1", "s2", "worker"])
     );
 }

@@ -294,7 +294,7 @@ async fn a_policys_lower_delivery_limit_is_not_used_up_when_policies_are_unknown
     let (_classic, clock) = start("classic").await;
     clock.reaches("reconnects_total", 4).await;
 
-    assert_eq!(scene.depth(&scene.name).await, Some(1));
+    scene.reaches_depth(&scene.name, 1).await;
     scene.delete(&scene.dead_queue()).await;
     worker.acks(1).await;
     assert_eq!(scene.rejects().await.len(), 1);
