@@ -61,7 +61,11 @@ async fn contenders_never_overlap_and_cause_no_duplicate_key_error() {
     contend(&Scene::on_mongo(mongod.url()).await, 5, async |_| {}).await;
     let log = mongod.log();
     assert!(log.contains("findAndModify"));
-    assert_eq!(log.lines().find(|line| line.contains("E11000")), None);
+    // MongoDB 8.3 warns when two upserts create one document, though it then retries by itself.
+    let mut lines = log
+        .lines()
+        .filter(|line| !line.contains(r#""id":7267501,"#));
+    assert_eq!(lines.find(|line| line.contains("E11000")), None);
 }
 
 #[tokio::test]
