@@ -112,6 +112,8 @@ impl Rig {
 
     pub async fn fill_collection(&self, records: &[Record]) -> Result<()> {
         self.companies().drop().await?;
+        // Or a worker would wait for the last run's, if that had other rules or was an earlier release.
+        self.database.collection::<Document>("locks").drop().await?;
         let index = doc! {"key": {"name": 1}, "name": "name_unique", "unique": true};
         self.database
             .run_command(doc! {"createIndexes": "companies", "indexes": [index]})
