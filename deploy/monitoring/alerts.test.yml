@@ -114,9 +114,9 @@ tests:
         eval_time: 25m
         exp_alerts:
           - exp_labels: {severity: warning, job: stuck}
-            exp_annotations: {summary: "Replicas merge by 2 different sets of rules, and can undo each other's writes."}
+            exp_annotations: {summary: "Replicas merge by 2 different sets of rules, so some of them wait."}
           - exp_labels: {severity: warning, job: older}
-            exp_annotations: {summary: "Replicas merge by 2 different sets of rules, and can undo each other's writes."}
+            exp_annotations: {summary: "Replicas merge by 2 different sets of rules, so some of them wait."}
 
   - name: a field goes blank or invalid, in a steady crawl or in a short one
     interval: 1m

@@ -1,4 +1,4 @@
-# docs/operating.md has the remedies, and alerts.test.yml tests the rules.
+# docs/operating.md has the remedies, and `promtool test rules alerts.test.yml` tests the rules.
 groups:
   - name: company-worker
     rules:
@@ -107,7 +107,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "Replicas merge by {{ $value }} different sets of rules, and can undo each other's writes."
+          summary: "Replicas merge by {{ $value }} different sets of rules, so some of them wait."
       - alert: CompanyWorkerFieldMissing
         # The share of records that have the field is under half of last week's. The second
         # condition passes over small samples: at that share, 50 records would have had the field.
