@@ -64,7 +64,7 @@ pub struct Content {
 
 /// How this delivery was published.
 #[derive(Clone, Default)]
-pub(super) struct Route {
+pub struct Route {
     pub exchange: ShortString,
     pub routing_key: ShortString,
 }

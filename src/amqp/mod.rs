@@ -3,6 +3,7 @@
 mod check;
 mod connection;
 mod dead_letter;
+mod deliveries;
 mod error;
 mod lock;
 mod management;
@@ -17,6 +18,7 @@ mod topology;
 
 pub use connection::Connection;
 pub use dead_letter::{DeadLetter, Reject};
+pub use deliveries::Receipt;
 pub use error::Error;
 pub use lock::Lock;
 pub use message::{Content, Message, Trace};
@@ -24,6 +26,6 @@ pub use publisher::{Outgoing, Publisher, WINDOW_BYTES};
 pub use queue_info::QueueInfo;
 pub use settings::{AmqpSettings, Broker};
 pub use spool::Spool;
-pub use subscription::{Receipt, Subscription};
+pub use subscription::Subscription;
 pub use sweep::{Disposal, sweep};
 pub use topology::{Queue, QueueState};

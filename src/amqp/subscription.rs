@@ -1,19 +1,15 @@
-//! Deliveries from the work queue, and their acks.
+//! The consumer of a work queue.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use futures_util::StreamExt;
-use futures_util::future::try_join_all;
-use lapin::message::Delivery;
-use lapin::options::{BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
-use lapin::types::{FieldTable, ShortString};
-use lapin::{Acker, Channel, Consumer};
+use lapin::Channel;
+use lapin::options::BasicCancelOptions;
+use lapin::types::ShortString;
 
 use super::connection::close_channel;
-use super::error::in_time;
-use super::message::Route;
-use super::{Connection, Content, Error, Message, QueueInfo, Spool};
+use super::deliveries::{Deliveries, ack_all};
+use super::{Connection, Error, Message, QueueInfo, Receipt, Spool};
 
 /// One consumer on one channel of the work queue.
 ///
@@ -28,56 +24,9 @@ pub struct Subscription {
     pub renew_after: Option<i64>,
     channel: Channel,
     consumer_tag: ShortString,
-    deliveries: tokio::sync::Mutex<Consumer>,
+    deliveries: tokio::sync::Mutex<Deliveries>,
     spool: Arc<Spool>,
     unacked: Mutex<BTreeSet<u64>>,
-}
-
-/// The right to ack one delivery, on the channel that it came from. Dropping it acks nothing.
-pub struct Receipt {
-    /// The delivery tag, which increases with each delivery on a channel.
-    pub tag: u64,
-    acker: Acker,
-}
-
-impl Receipt {
-    async fn ack(self, and_all_before: bool) -> Result<(), Error> {
-        let options = BasicAckOptions {
-            multiple: and_all_before,
-        };
-        if in_time(self.acker.ack(options)).await? {
-            Ok(())
-        } else {
-            Err(Error::Connection("closed before an ack".into()))
-        }
-    }
-}
-
-/// Acks the receipts before `first_unsettled` with one multiple-ack, and the others one by one.
-/// Fewer frames are safer: a quorum queue can lose the last of many acks when the channel closes.
-pub(super) async fn ack_all(
-    receipts: Vec<Receipt>,
-    first_unsettled: Option<u64>,
-) -> Result<(), Error> {
-    let first_unsettled = first_unsettled.unwrap_or(u64::MAX);
-    let (run, beyond): (Vec<_>, Vec<_>) = receipts
-        .into_iter()
-        .partition(|receipt| receipt.tag < first_unsettled);
-    if let Some(last) = run.into_iter().max_by_key(|receipt| receipt.tag) {
-        last.ack(true).await?;
-    }
-    try_join_all(beyond.into_iter().map(|receipt| receipt.ack(false))).await?;
-    Ok(())
-}
-
-pub(super) async fn consume(
-    channel: &Channel,
-    queue: &ShortString,
-    prefetch: u16,
-) -> Result<Consumer, Error> {
-    in_time(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
-    let (options, arguments) = (BasicConsumeOptions::default(), FieldTable::default());
-    in_time(channel.basic_consume(queue.clone(), "".into(), options, arguments)).await
 }
 
 impl Connection {
@@ -90,9 +39,9 @@ impl Connection {
         self.inflow
             .end_after_silence(self.inner.configuration().heartbeat());
         let channel = self.channel().await?;
-        let deliveries = consume(&channel, &self.broker.queue, prefetch).await?;
+        let deliveries = self.consume(&channel, &self.broker.queue, prefetch).await?;
         Ok(Subscription {
-            consumer_tag: deliveries.tag(),
+            consumer_tag: deliveries.tag.clone(),
             deliveries: deliveries.into(),
             connection: self,
             renew_after: queue.renew_after(),
@@ -101,32 +50,6 @@ impl Connection {
             spool,
             unacked: Mutex::default(),
         })
-    }
-
-    /// Takes a delivery over from lapin, which lets the next ones be read.
-    pub(super) async fn keep(
-        &self,
-        delivery: Delivery,
-        spool: &Arc<Spool>,
-        is_only: impl Fn() -> bool,
-    ) -> Result<(Message, Receipt), Error> {
-        let _guard = self.inflow.take_delivery();
-        let content = Content {
-            body: delivery.data,
-            properties: delivery.properties,
-            route: Route {
-                exchange: delivery.exchange,
-                routing_key: delivery.routing_key,
-            },
-        };
-        let received = self.inflow.last_read().into();
-        let message =
-            Message::keep(content, delivery.redelivered, received, spool, is_only).await?;
-        let receipt = Receipt {
-            tag: delivery.delivery_tag,
-            acker: delivery.acker,
-        };
-        Ok((message, receipt))
     }
 }
 
@@ -138,20 +61,18 @@ impl Subscription {
     /// `None` once either side has cancelled, and all that was delivered has been taken. Nothing
     /// else is read from the connection unless this, or `discard_rest`, is being awaited.
     pub async fn next(&self) -> Result<Option<(Message, Receipt)>, Error> {
-        let Some(delivery) = self.deliveries.lock().await.next().await.transpose()? else {
+        let mut deliveries = self.deliveries.lock().await;
+        let Some(delivery) = deliveries.next().await? else {
             return Ok(None);
         };
-        self.unacked().insert(delivery.delivery_tag);
+        self.unacked().insert(delivery.tag);
         let is_only = || self.unacked().len() == 1;
-        let kept = self.connection.keep(delivery, &self.spool, is_only).await?;
-        Ok(Some(kept))
+        Ok(Some(deliveries.keep(delivery, &self.spool, is_only).await?))
     }
 
     /// Leaves further deliveries unacked, so that they return to the queue at the close.
     pub async fn discard_rest(&self) {
-        while let Some(Ok(_)) = self.deliveries.lock().await.next().await {
-            self.connection.inflow.take_delivery();
-        }
+        while let Ok(Some(_)) = self.deliveries.lock().await.next().await {}
     }
 
     pub async fn ack(&self, receipts: Vec<Receipt>) -> Result<(), Error> {

@@ -8,15 +8,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::StreamExt;
-use lapin::message::Delivery;
+use lapin::Channel;
 use lapin::options::{BasicCancelOptions, BasicNackOptions};
-use lapin::{Channel, Consumer};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::connection::close_channel;
+use super::connection::{Delivery, close_channel};
+use super::deliveries::{Deliveries, ack_all};
 use super::error::{DEADLINE, in_time};
-use super::subscription::{ack_all, consume};
 use super::{Broker, Connection, DeadLetter, Error, Publisher, Queue, Spool, WINDOW_BYTES};
 
 /// What happens to the selected dead letters.
@@ -116,10 +114,6 @@ struct Browser {
     held: Vec<BTreeSet<u64>>,
 }
 
-pub(super) async fn next_in_time(deliveries: &mut Consumer) -> Result<Option<Delivery>, Error> {
-    in_time(async { deliveries.next().await.transpose() }).await
-}
-
 impl Browser {
     async fn open(connection: Connection, spool: Arc<Spool>) -> Result<Self, Error> {
         let total = match connection.inspect(Queue::Dead).await? {
@@ -170,12 +164,13 @@ impl Browser {
             return Ok(Vec::new());
         }
         let queue = &self.connection.broker.dead_queue;
-        let mut deliveries = consume(&self.channel, queue, size as u16).await?;
+        let mut deliveries = (self.connection.consume(&self.channel, queue, size as u16)).await?;
         let (mut page, mut silent_since) = (Vec::new(), Instant::now());
         while page.len() < size as usize {
             match timeout(Duration::from_secs(1), deliveries.next()).await {
                 Ok(delivery) => {
-                    page.push(self.keep(delivery.ok_or(Error::Cancelled)??).await?);
+                    let delivery = delivery?.ok_or(Error::Cancelled)?;
+                    page.push(self.keep(delivery, &deliveries).await?);
                     silent_since = Instant::now();
                 }
                 Err(_) if silent_since.elapsed() > DEADLINE => return Err(Error::Unanswered),
@@ -189,10 +184,10 @@ impl Browser {
             }
         }
         let options = BasicCancelOptions::default();
-        let cancel = self.channel.basic_cancel(deliveries.tag(), options);
+        let cancel = self.channel.basic_cancel(deliveries.tag.clone(), options);
         let rest = async {
-            while let Some(delivery) = next_in_time(&mut deliveries).await? {
-                page.push(self.keep(delivery).await?);
+            while let Some(delivery) = deliveries.next_in_time().await? {
+                page.push(self.keep(delivery, &deliveries).await?);
             }
             Ok(())
         };
@@ -202,11 +197,8 @@ impl Browser {
         Ok(page)
     }
 
-    async fn keep(&self, delivery: Delivery) -> Result<DeadLetter, Error> {
-        let (message, receipt) = self
-            .connection
-            .keep(delivery, &self.spool, || false)
-            .await?;
+    async fn keep(&self, delivery: Delivery, of: &Deliveries) -> Result<DeadLetter, Error> {
+        let (message, receipt) = of.keep(delivery, &self.spool, || false).await?;
         DeadLetter::new(message, receipt).await
     }
 

@@ -6,8 +6,6 @@ use lapin::types::{AMQPValue, FieldTable, ShortString};
 use super::connection::close_channel;
 use super::error::{ACCESS_REFUSED, INTERNAL_ERROR, NOT_FOUND, PRECONDITION_FAILED, in_time};
 use super::message::text_value;
-use super::subscription::consume;
-use super::sweep::next_in_time;
 use super::{Broker, Connection, Error};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -67,12 +65,12 @@ impl Connection {
         let name = self.broker.queue_name(queue);
         let counted = async {
             let channel = self.channel().await?;
-            let mut deliveries = consume(&channel, name, 1).await?;
+            let mut deliveries = self.consume(&channel, name, 1).await?;
             let state = self.inspect(queue).await?.unwrap_or_default();
-            in_time(channel.basic_cancel(deliveries.tag(), BasicCancelOptions::default())).await?;
+            in_time(channel.basic_cancel(deliveries.tag.clone(), BasicCancelOptions::default()))
+                .await?;
             let mut taken = 0;
-            while next_in_time(&mut deliveries).await?.is_some() {
-                self.inflow.take_delivery();
+            while deliveries.next_in_time().await?.is_some() {
                 taken += 1;
             }
             close_channel(&channel).await?;

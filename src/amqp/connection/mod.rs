@@ -1,5 +1,7 @@
 //! Connects to a node of the broker.
 
+mod frames;
+mod inflow;
 mod sanitize;
 mod stream;
 
@@ -10,7 +12,9 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use lapin::Channel;
 
-use self::stream::Inflow;
+pub(super) use self::frames::Delivery;
+pub(super) use self::inflow::Inflow;
+
 use crate::amqp::error::{ACCESS_REFUSED, NOT_ALLOWED, in_time};
 use crate::amqp::{Broker, Error};
 

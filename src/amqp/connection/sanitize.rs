@@ -1,12 +1,19 @@
 //! Keeps a malformed message from closing every connection that it is delivered on.
 //!
 //! The broker passes on any bytes in a routing key, a text property or a header's name, and lapin
-//! drops the connection if they are not UTF-8. Such bytes become `?` before lapin reads them.
+//! cannot read them unless they are UTF-8. Such bytes become `?`.
+
+use super::frames::Delivery;
+use crate::amqp::message::Route;
 
 /// The bytes before a frame's payload: type, channel and length. One end byte follows the payload.
 const FRAME_HEAD: usize = 7;
 const METHOD_FRAME: u8 = 1;
 const HEADER_FRAME: u8 = 2;
+const BODY_FRAME: u8 = 3;
+const HEARTBEAT_FRAME: u8 = 8;
+/// The bytes of a content header before its properties: a class, a weight and the body's length.
+const CONTENT_HEAD: usize = 12;
 const CONNECTION_START: [u8; 4] = [0, 10, 0, 10];
 const CONNECTION_TUNE: [u8; 4] = [0, 10, 0, 30];
 const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
@@ -14,27 +21,53 @@ const HEADERS_BIT: usize = 13;
 const MAX_DEPTH: usize = lapin::types::MAX_FIELD_NESTING / 2;
 
 /// The data in a frame that lapin does not expose, or exposes too late.
-#[derive(Debug, PartialEq)]
 pub enum Frame {
-    Greeting { version: String },
-    Tuning { frame_max: usize },
-    Delivery,
-    ContentHeader { body_length: usize },
+    Greeting {
+        version: String,
+    },
+    Tuning {
+        frame_max: usize,
+    },
+    /// It has no content yet.
+    Deliver(Delivery),
+    ContentHeader {
+        body_length: usize,
+    },
+    Body,
     Other,
 }
 
-/// Sanitizes the frame that `bytes` start with, once enough of it is there, and gives its length.
-pub fn sanitize(bytes: &mut [u8]) -> Option<(Frame, usize)> {
-    let mut frame = Cursor(bytes);
-    let kind = frame.take(3)?[0];
-    let length = frame.length(4)?;
+/// Sanitizes the frame that `bytes` start with, once all of it is there. Also gives its channel and
+/// its length.
+pub fn sanitize(bytes: &mut [u8]) -> Option<(Frame, u16, usize)> {
+    let kind = *bytes.first()?;
+    if ![METHOD_FRAME, HEADER_FRAME, BODY_FRAME, HEARTBEAT_FRAME].contains(&kind) {
+        // This is another protocol, which lapin reports.
+        return Some((Frame::Other, 0, bytes.len()));
+    }
+    let mut frame = Cursor(&mut bytes[1..]);
+    let channel = frame.length(2)? as u16;
+    let payload = frame.sized(4)?;
+    frame.skip(1)?;
+    let length = FRAME_HEAD + payload.len() + 1;
     let read = match kind {
-        METHOD_FRAME => Cursor(frame.take(length)?).method(),
-        HEADER_FRAME => Cursor(frame.take(length)?).content_header(),
-        // Other frames pass as they arrive, however long they are.
+        METHOD_FRAME => Cursor(payload).method(),
+        HEADER_FRAME => Cursor(payload).content_header(),
+        BODY_FRAME => Some(Frame::Body),
         _ => None,
     };
-    Some((read.unwrap_or(Frame::Other), FRAME_HEAD + length + 1))
+    Some((read.unwrap_or(Frame::Other), channel, length))
+}
+
+pub fn payload(frame: &[u8]) -> &[u8] {
+    let end = frame.len().saturating_sub(1);
+    frame.get(FRAME_HEAD..end).unwrap_or_default()
+}
+
+pub fn content_properties(header_frame: &[u8]) -> &[u8] {
+    payload(header_frame)
+        .get(CONTENT_HEAD..)
+        .unwrap_or_default()
 }
 
 /// Empties the headers table of a content header frame, because headers that the broker adds can
@@ -46,7 +79,7 @@ pub fn drop_headers(bytes: &mut [u8]) -> Option<usize> {
         return None;
     }
     let length = frame.length(4)?;
-    frame.skip(12)?;
+    frame.skip(CONTENT_HEAD)?;
     let present = frame.length(2)?;
     for _ in (14..16).filter(|bit| present >> bit & 1 == 1) {
         frame.text()?;
@@ -85,12 +118,14 @@ impl<'a> Cursor<'a> {
         self.take(length)
     }
 
-    fn text(&mut self) -> Option<()> {
+    fn text(&mut self) -> Option<&'a str> {
         let text = self.sized(1)?;
-        while let Err(error) = str::from_utf8(text) {
+        while !text.is_ascii()
+            && let Err(error) = str::from_utf8(text)
+        {
             text[error.valid_up_to()] = b'?';
         }
-        Some(())
+        str::from_utf8(text).ok()
     }
 
     fn method(&mut self) -> Option<Frame> {
@@ -108,12 +143,16 @@ impl<'a> Cursor<'a> {
                 Frame::Tuning { frame_max }
             }
             BASIC_DELIVER => {
-                // A consumer tag, a delivery tag and a flag, an exchange, a routing key.
-                self.text()?;
-                self.skip(9)?;
-                self.text()?;
-                self.text()?;
-                Frame::Delivery
+                let _consumer_tag = self.sized(1)?;
+                Frame::Deliver(Delivery {
+                    tag: u64::from_be_bytes(self.take(8)?.try_into().ok()?),
+                    redelivered: self.length(1)? & 1 == 1,
+                    route: Route {
+                        exchange: self.text()?.into(),
+                        routing_key: self.text()?.into(),
+                    },
+                    ..Delivery::default()
+                })
             }
             _ => Frame::Other,
         })
@@ -133,7 +172,7 @@ impl<'a> Cursor<'a> {
                 HEADERS_BIT => Cursor(self.sized(4)?).table(0)?,
                 11 | 12 => self.skip(1)?,
                 6 => self.skip(8)?,
-                _ => self.text()?,
+                _ => self.text().map(drop)?,
             }
         }
         Some(())
@@ -192,9 +231,10 @@ mod tests {
     fn names_become_utf8_and_values_keep_their_bytes() {
         let mut frame = header_frame(b"\x02\xffaS\0\0\0\x01\xff");
         let length = frame.len();
-        assert_eq!(sanitize(&mut frame[..length - 2]), None);
-        let header = Frame::ContentHeader { body_length: 5 };
-        assert_eq!(sanitize(&mut frame), Some((header, length)));
+        assert!(sanitize(&mut frame[..length - 1]).is_none());
+        let (header, channel, read) = sanitize(&mut frame).unwrap();
+        assert!(matches!(header, Frame::ContentHeader { body_length: 5 }));
+        assert_eq!((channel, read), (1, length));
         assert!(frame.ends_with(b"\x02?aS\0\0\0\x01\xff\x02m?\xce"));
     }
 
