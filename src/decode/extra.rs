@@ -1,12 +1,13 @@
 //! Collects the fields of a record that have no rule and that no path reads. Their names and values
 //! are users' text, so nothing in them makes a record invalid.
 
+use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use mongodb::bson::raw::CString;
 use mongodb::bson::{RawArrayBuf, RawBson, RawDocumentBuf};
 
 use super::Json;
-use super::json::HUGE_INTEGER;
+use super::json::unmarked;
 use super::mapping::{Mapping, Reach};
 use super::value::{MAX_DEPTH, clean, clean_name, is_absent};
 use crate::merge::extra::{EXTRA, ExtraUpdate, STAMP_SUFFIX, Usage, escape, stored_name};
@@ -21,7 +22,7 @@ struct Collector<'a> {
     rules: &'a Rules,
     mapping: &'a Mapping,
     usage: Usage,
-    updates: IndexMap<String, ExtraUpdate>,
+    updates: IndexMap<String, ExtraUpdate, RandomState>,
     on_drop: &'a mut dyn FnMut(&str),
 }
 
@@ -47,7 +48,7 @@ pub fn collect(
         rules,
         mapping,
         usage: Usage::default(),
-        updates: IndexMap::new(),
+        updates: IndexMap::default(),
         on_drop,
     };
     collector.object(record, &Parent::default());
@@ -160,7 +161,7 @@ fn convert(value: &Json, depth: usize, is_stored: bool) -> RawBson {
     match value {
         Json::Null => RawBson::Null,
         Json::Bool(flag) => (*flag).into(),
-        Json::String(text) => (*clean(text.trim_start_matches(HUGE_INTEGER))).into(),
+        Json::String(text) => (*clean(unmarked(text))).into(),
         Json::Number(number) => match (number.as_i64(), number.as_f64()) {
             (Some(whole), _) => integer(whole),
             (None, Some(fraction)) if number.is_f64() => fraction.into(),

@@ -14,6 +14,11 @@ pub const HALF_SURROGATE: &str = "\u{fdd0}\u{fdef}";
 /// Starts the text that replaces an integer of over 64 bits, which the parser would round.
 pub const HUGE_INTEGER: &str = "\u{fdd0}\u{fdee}";
 
+/// Text as it was sent: the digits, if it stands for a huge integer.
+pub fn unmarked(text: &str) -> &str {
+    text.strip_prefix(HUGE_INTEGER).unwrap_or(text)
+}
+
 /// An object or a list that was encoded twice is decoded twice.
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T, Rejection> {
     let inner = trim(text)
@@ -52,8 +57,12 @@ fn parse_once<T: DeserializeOwned>(text: &str) -> Result<T, Rejection> {
 
 fn mark_huge_integers(text: &str) -> Cow<'_, str> {
     const MIN_DIGITS: usize = 19;
+    // So many digits fill one of these chunks, which is much quicker to rule out.
+    let mut chunks = text.as_bytes().chunks_exact(MIN_DIGITS.div_ceil(2));
     let mut runs = text.as_bytes().split(|byte| !byte.is_ascii_digit());
-    if runs.all(|digits| digits.len() < MIN_DIGITS) {
+    if !chunks.any(|chunk| chunk.iter().all(u8::is_ascii_digit))
+        || runs.all(|digits| digits.len() < MIN_DIGITS)
+    {
         return text.into();
     }
     let (mut marked, mut strings) = (String::with_capacity(text.len()), StringTracker::default());

@@ -1,8 +1,7 @@
 //! Where in a message, or in a row of a file, the records and their fields are.
 
-use std::collections::HashMap;
-
 use anyhow::{bail, ensure};
+use foldhash::HashMap;
 use itertools::Itertools;
 use mongodb::bson::{RawBson, RawBsonRef};
 use serde_json::{Map, Value, json};
@@ -56,7 +55,7 @@ impl Mapping {
     /// Each field is found under its own name.
     pub fn identity(rules: &Rules) -> Self {
         let mapping = Self {
-            reach: HashMap::new(),
+            reach: HashMap::default(),
             root: None,
             is_extracted: false,
             sources: Vec::new(),
@@ -76,7 +75,7 @@ impl Mapping {
     }
 
     fn with_reach(mut self, rules: &Rules) -> Self {
-        let mut reach = HashMap::new();
+        let mut reach = HashMap::default();
         let stamps = rules.table.iter().filter_map(|field| field.stamp.as_ref());
         let mut own = vec![UNSET, ID.as_str(), BY_SOURCE.as_str()];
         own.extend(stamps.map(|path| path.as_str()));

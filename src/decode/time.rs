@@ -3,7 +3,7 @@
 use mongodb::bson::DateTime;
 
 use super::Json;
-use super::json::HUGE_INTEGER;
+use super::json::unmarked;
 use crate::merge::time::{self, Calendar, DAY_MILLIS, Use};
 use crate::text;
 
@@ -21,9 +21,7 @@ pub fn stamp(value: &Json, calendar: &Calendar) -> Result<DateTime, String> {
 pub fn read(value: &Json, calendar: &Calendar, purpose: Use) -> Result<DateTime, String> {
     let millis = match value {
         Json::Number(number) => Some(calendar.number(number.as_f64().unwrap_or(0.0), purpose)?),
-        Json::String(time) => {
-            Some(calendar.text(&text::clean(time.trim_start_matches(HUGE_INTEGER)), purpose)?)
-        }
+        Json::String(time) => Some(calendar.text(&text::clean(unmarked(time)), purpose)?),
         _ => match (value.field("$date"), value.at("$date.$numberLong")) {
             (Some(Json::String(time)), _) => Some(calendar.built_in(time, purpose)?),
             (Some(Json::Number(millis)), _) => millis.as_i64(),

@@ -8,7 +8,7 @@ use mongodb::bson::raw::CStr;
 use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocumentBuf};
 use regex::Regex;
 
-use super::json::{self, HALF_SURROGATE, HUGE_INTEGER};
+use super::json::{self, HALF_SURROGATE, HUGE_INTEGER, unmarked};
 use super::{Json, time};
 use crate::merge::Reason::{Invalid, TooLarge};
 use crate::merge::rule::distinct;
@@ -154,7 +154,7 @@ impl<'a> FieldReader<'a> {
     /// A number is matched by its digits.
     fn extract(&self, extract: &Regex, value: &Json) -> Result<Json, Rejection> {
         let text = match value {
-            Json::String(text) => clean(text.trim_start_matches(HUGE_INTEGER)),
+            Json::String(text) => clean(unmarked(text)),
             Json::Number(number) => number.to_string().into(),
             other => return Err(wrong_type(&format!("`{}`", self.name), "text", other)),
         };
@@ -173,9 +173,7 @@ impl<'a> FieldReader<'a> {
         let invalid = |why: String| self.invalid(&why);
         match (&self.field.value_type, value) {
             (None, _) if !self.field.is_built_in() => self.plain(value, depth),
-            (None, Json::String(entry)) => {
-                Ok((*clean(entry.trim_start_matches(HUGE_INTEGER))).into())
-            }
+            (None, Json::String(entry)) => Ok((*clean(unmarked(entry))).into()),
             (None, Json::Number(number)) if !number.is_f64() => Ok(number.to_string().into()),
             (None, _) if value.is_numbered() => Err(self.invalid(PHP_ADVICE)),
             (None, other) => Err(wrong_type(

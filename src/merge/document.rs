@@ -2,7 +2,7 @@
 
 use mongodb::bson::raw::CStr;
 use mongodb::bson::spec::ElementType;
-use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument};
+use mongodb::bson::{RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf};
 
 use super::extra::EXTRA;
 use super::sources::BY_SOURCE;
@@ -128,6 +128,14 @@ impl Value<'_> {
     pub fn empty_list() -> Self {
         Self::owned(RawArrayBuf::new())
     }
+}
+
+/// An empty document with room for `bytes` and a few more fields. A new one starts at 8 bytes, and
+/// is moved each time that it doubles.
+pub fn with_room(bytes: usize) -> RawDocumentBuf {
+    let mut empty = Vec::with_capacity(bytes + 128);
+    empty.extend([5, 0, 0, 0, 0]);
+    RawDocumentBuf::from_bytes(empty).unwrap_or_default()
 }
 
 pub fn get(document: &RawDocument, name: impl AsRef<str>) -> Option<RawBsonRef<'_>> {

@@ -1,14 +1,15 @@
 //! The changes to one document, and what they depend on.
 
+use foldhash::fast::RandomState;
 use indexmap::IndexMap;
 use mongodb::bson::raw::CStr;
 use mongodb::bson::{RawArrayBuf, RawBsonRef, RawDocumentBuf};
 
-use super::document::{NOTHING, Value, View};
+use super::document::{NOTHING, Value, View, with_room};
 
 /// By field name. They can be applied in memory, or sent to MongoDB as a patch.
 #[derive(Default)]
-pub struct Edits<'a>(IndexMap<&'a CStr, Edit<'a>>);
+pub struct Edits<'a>(IndexMap<&'a CStr, Edit<'a>, RandomState>);
 
 /// The first three are guarded: they hold only while the field is as it was read.
 pub enum Edit<'a> {
@@ -90,7 +91,7 @@ impl<'a> Edits<'a> {
 
     /// The document afterwards, built in one pass. A field that exists keeps its place.
     pub fn apply(&self, before: &View) -> RawDocumentBuf {
-        let mut after = RawDocumentBuf::new();
+        let mut after = with_room(before.raw().map_or(0, |raw| raw.as_bytes().len()));
         for (name, stored) in before.fields() {
             match self.0.get(name) {
                 Some(edit) => edit.append_to(&mut after, name, Some(stored), before),

@@ -2,9 +2,9 @@
 //! made when its name is first seen.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 use std::sync::{Arc, PoisonError, RwLock};
 
+use foldhash::HashMap;
 use itertools::Itertools;
 use mongodb::bson::raw::{CStr, cstr};
 use mongodb::bson::{RawBson, RawBsonRef};

@@ -78,7 +78,8 @@ impl<'a> Stamped<'a> {
 
     /// Whether the values differ as the server compares them.
     pub fn differs(&self, other: &Stamped) -> bool {
-        self.get().map(Ordered) != other.get().map(Ordered)
+        let (ours, other) = (self.get(), other.get());
+        !is_identical(ours, other) && ours.map(Ordered) != other.map(Ordered)
     }
 }
 

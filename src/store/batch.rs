@@ -93,6 +93,11 @@ pub enum Rest {
 }
 
 impl Batch {
+    /// Whether its read must find every document, with its whole size.
+    pub fn needs_exact_read(&self) -> bool {
+        self.runs.iter().any(|run| run.is_apart)
+    }
+
     /// Whether it cannot be sent in smaller parts.
     pub fn is_single_record(&self) -> bool {
         matches!(&self.runs[..], [run] if run.records.len() == 1)

@@ -14,13 +14,14 @@
 //! The whole patch applies, or none of it. A document that fails a guard stays as it is, so a miss
 //! shows in the number of modified documents.
 
+use foldhash::fast::RandomState;
 use indexmap::{IndexMap, IndexSet};
-use mongodb::bson::raw::{CStr, cstr};
+use mongodb::bson::raw::{BindRawBsonRef, CStr, cstr};
 use mongodb::bson::{
     RawArrayBuf, RawBson, RawBsonRef, RawDocument, RawDocumentBuf, rawbson, rawdoc,
 };
 
-use crate::merge::document::{Entry, NOTHING, View, size};
+use crate::merge::document::{Entry, NOTHING, View, size, with_room};
 use crate::merge::{Edit, Edits};
 use crate::mongo::MAX_STATEMENT_BYTES;
 
@@ -40,13 +41,24 @@ pub fn patch(edits: &Edits, stored: &View) -> RawDocumentBuf {
     }
 }
 
+/// A part that costs nothing while it is empty, as most are.
+#[derive(Default)]
+struct Part(Option<RawDocumentBuf>);
+
+impl Part {
+    fn put(&mut self, name: &CStr, value: impl BindRawBsonRef) {
+        self.0
+            .get_or_insert_with(|| with_room(0))
+            .append(name, value);
+    }
+}
+
 fn patch_guarding(max_bytes: usize, edits: &Edits, stored: &View) -> RawDocumentBuf {
-    let [mut was, mut absent, mut set, mut unset, mut add, mut inside] = Default::default();
+    let [mut was, mut absent, mut set, mut unset, mut add, mut inside]: [Part; 6] =
+        Default::default();
     let mut guard = |name: &CStr| match stored.entry(name).map(Entry::value) {
-        None => RawDocumentBuf::append(&mut absent, name, RawBsonRef::Null),
-        Some(Some(value)) if size(value) <= max_bytes => {
-            RawDocumentBuf::append(&mut was, name, value)
-        }
+        None => absent.put(name, RawBsonRef::Null),
+        Some(Some(value)) if size(value) <= max_bytes => was.put(name, value),
         Some(_) => {}
     };
     for (name, edit) in edits.iter() {
@@ -54,26 +66,20 @@ fn patch_guarding(max_bytes: usize, edits: &Edits, stored: &View) -> RawDocument
             Edit::Guard => guard(name),
             Edit::Remove => {
                 guard(name);
-                RawDocumentBuf::append(&mut unset, name, RawBsonRef::Null);
+                unset.put(name, RawBsonRef::Null);
             }
             Edit::Set(value) => {
                 guard(name);
-                RawDocumentBuf::append(&mut set, name, value.get());
+                set.put(name, value.get());
             }
-            Edit::Overwrite(value) => set.append(name, value.get()),
-            Edit::Append { entries, .. } => RawDocumentBuf::append(&mut add, name, entries),
+            Edit::Overwrite(value) => set.put(name, value.get()),
+            Edit::Append { entries, .. } => add.put(name, entries),
             Edit::Inside(edits) => match stored.object(name) {
-                Some(parent) => {
-                    RawDocumentBuf::append(
-                        &mut inside,
-                        name,
-                        patch_guarding(max_bytes, edits, parent),
-                    );
-                }
+                Some(parent) => inside.put(name, patch_guarding(max_bytes, edits, parent)),
                 None => {
                     guard(name);
                     if edits.has_changes() {
-                        set.append(name, edits.apply(&NOTHING));
+                        set.put(name, edits.apply(&NOTHING));
                     }
                 }
             },
@@ -87,11 +93,16 @@ fn patch_guarding(max_bytes: usize, edits: &Edits, stored: &View) -> RawDocument
         (cstr!("add"), add),
         (cstr!("in"), inside),
     ];
-    parts
-        .iter()
-        .filter(|(_, part)| !part.is_empty())
-        .map(|(name, part)| (*name, part))
-        .collect()
+    let filled = || {
+        parts
+            .iter()
+            .filter_map(|(name, part)| Some((*name, part.0.as_ref()?)))
+    };
+    let mut patch = with_room(filled().map(|(_, part)| part.as_bytes().len()).sum());
+    for (name, part) in filled() {
+        patch.append(name, part);
+    }
+    patch
 }
 
 /// An update of the one document that matches `filter`.
@@ -119,20 +130,25 @@ pub fn shared_statement(ids: RawArrayBuf, patches: &[&RawDocument]) -> RawDocume
 #[derive(Default)]
 struct Shape<'a> {
     removes: bool,
-    lists: IndexSet<&'a CStr>,
-    inside: IndexMap<&'a CStr, Shape<'a>>,
+    lists: IndexSet<&'a CStr, RandomState>,
+    inside: IndexMap<&'a CStr, Shape<'a>, RandomState>,
 }
 
 impl<'a> Shape<'a> {
     fn add(&mut self, patch: &'a RawDocument) {
-        let part = |name| patch.get_document(name).into_iter().flatten().flatten();
-        self.removes |= part("unset").next().is_some();
-        for (name, _) in part("add") {
-            self.lists.insert(name);
-        }
-        for (name, inner) in part("in") {
-            if let Some(inner) = inner.as_document() {
-                self.inside.entry(name).or_default().add(inner);
+        for (part, fields) in patch.iter().flatten() {
+            let fields = fields.as_document().into_iter().flatten().flatten();
+            match part.as_str() {
+                "unset" => self.removes = true,
+                "add" => self.lists.extend(fields.map(|(name, _)| name)),
+                "in" => {
+                    for (name, inner) in fields {
+                        if let Some(inner) = inner.as_document() {
+                            self.inside.entry(name).or_default().add(inner);
+                        }
+                    }
+                }
+                _ => {}
             }
         }
     }

@@ -26,6 +26,8 @@ pub struct Plan<'a> {
     batch: &'a Batch,
     rules: &'a Rules,
     info: &'a CollectionInfo,
+    /// The documents come with their `SIZE`.
+    has_sizes: bool,
     bytes: usize,
     left_out: u64,
     left_out_sample: String,
@@ -89,6 +91,7 @@ impl<'a> Plan<'a> {
             batch,
             rules,
             info,
+            has_sizes: batch.needs_exact_read(),
             bytes: 0,
             left_out: 0,
             left_out_sample: String::new(),
@@ -150,7 +153,7 @@ impl<'a> Plan<'a> {
             run: index,
             records: 0..records.len(),
         };
-        let change = match self.change(run, &records, stored, unread_bytes(stored)) {
+        let change = match self.change(run, &records, stored, self.unread_bytes(stored)) {
             Ok(change) => change,
             // Only one by one does it show which of them is at fault.
             Err(_) if records.len() > 1 => return self.add_one_by_one(index, run, stored),
@@ -189,7 +192,7 @@ impl<'a> Plan<'a> {
     fn add_one_by_one(&mut self, index: usize, run: &Run, stored: Option<&RawDocument>) {
         let is_independent = run.statements == Statements::Independent;
         let mut command = Command::new(Verb::OrderedUpdate, true);
-        let (unread, mut latest, mut work) = (unread_bytes(stored), None, 0);
+        let (unread, mut latest, mut work) = (self.unread_bytes(stored), None, 0);
         for (position, record) in run.records.iter().enumerate() {
             let document = latest.as_deref().or(stored);
             work += document.map_or(0, |document| document.as_bytes().len());
@@ -323,6 +326,18 @@ impl<'a> Plan<'a> {
         })
     }
 
+    /// The bytes of the fields that the read left out. Only an exact read tells.
+    fn unread_bytes(&self, stored: Option<&RawDocument>) -> usize {
+        if self.has_sizes
+            && let Some(stored) = stored
+            && let Ok(whole) = stored.get_i32(SIZE)
+        {
+            return (whole as usize + size_field_bytes(stored))
+                .saturating_sub(stored.as_bytes().len());
+        }
+        0
+    }
+
     fn take_edits<'m>(&mut self, merged: Merged<'m>) -> Edits<'m> {
         self.left_out += merged.left_out.len() as u64;
         if let Some(field) = merged.left_out.first() {
@@ -401,16 +416,6 @@ impl Change {
             Self::Patch { .. } => Outcome::Updated,
         }
     }
-}
-
-/// The bytes of the fields that the read left out. Only an exact read tells.
-fn unread_bytes(stored: Option<&RawDocument>) -> usize {
-    let Some((stored, whole)) =
-        stored.and_then(|stored| Some((stored, stored.get_i32(SIZE).ok()?)))
-    else {
-        return 0;
-    };
-    (whole as usize + size_field_bytes(stored)).saturating_sub(stored.as_bytes().len())
 }
 
 /// What the read has added to the document: a type, a name and a number.

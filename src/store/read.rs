@@ -1,7 +1,6 @@
 //! Reads the documents that records will merge into.
 
-use std::collections::HashMap;
-
+use foldhash::{HashMap, HashMapExt};
 use mongodb::bson::raw::{CStr, cstr};
 use mongodb::bson::{RawArrayBuf, RawDocument, RawDocumentBuf, rawdoc};
 
@@ -35,7 +34,7 @@ impl Store {
             let command = self.find_command(unread.iter().map(|&index| keys[index]), how);
             let reply = self.mongo.send(command, WRITE_DEADLINE).await?;
             is_replicated &= has_cluster_time(&reply);
-            let documents = self.documents_in(&reply)?;
+            let documents = self.documents_in(&reply, unread.len())?;
             let mut parts = Vec::new();
             let mut found = Vec::with_capacity(unread.len());
             for &index in &unread {
@@ -91,8 +90,9 @@ impl Store {
     fn documents_in<'r>(
         &self,
         reply: &'r RawDocument,
+        expected: usize,
     ) -> Result<HashMap<Vec<&'r str>, &'r RawDocument>, Error> {
-        let mut documents = HashMap::new();
+        let mut documents = HashMap::with_capacity(expected);
         for entry in reply.get_document("cursor")?.get_array("firstBatch")? {
             let Some(document) = entry?.as_document() else {
                 continue;

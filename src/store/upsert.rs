@@ -66,7 +66,7 @@ impl Store {
         batch: &Batch,
         info: &CollectionInfo,
     ) -> Result<bool, Error> {
-        let is_exact = batch.runs.iter().any(|run| run.is_apart);
+        let is_exact = batch.needs_exact_read();
         // While all keys are new the read finds nothing, and only the index need be looked for.
         if batch.expects_new_keys
             && !is_exact

@@ -2,10 +2,11 @@
 //! and that alone keeps its records in order.
 
 use std::collections::hash_map::Entry;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use tokio::time::Instant;
 use tracing::{debug, warn};
 
@@ -56,7 +57,7 @@ impl Queues {
             settings,
             rules,
             metrics,
-            keys: HashMap::new(),
+            keys: HashMap::default(),
             ready: ReadyKeys::default(),
             waiting: BTreeMap::new(),
             codes: Codes::default(),
@@ -181,7 +182,7 @@ impl Queues {
         debug!(records = write.records, "batch written");
 
         // Keys that failed alike wait alike, so that they share their next write too.
-        let mut delays = HashMap::new();
+        let mut delays = HashMap::default();
         for (mut part, report) in write.parts.into_iter().zip(&report.runs) {
             let Some(mut queue) = self.keys.remove(&part.key) else {
                 continue;
