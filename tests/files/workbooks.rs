@@ -135,7 +135,7 @@ fn a_small_workbook_that_would_fill_the_memory_is_refused() {
         "<table:table table:name='a'><table:table-row table:number-rows-repeated='1000'>\
         <table:table-cell table:number-columns-repeated='10' office:string-value='{}'/>\
         </table:table-row></table:table>",
-        "x".repeat(30_000)
+        "x".repeat(22_000)
     );
     let workbook = archive_of(&[
         (

@@ -105,6 +105,8 @@ impl ChildOutput {
         let mut child = Command::new(std::env::current_exe().context(NOT_STARTED)?)
             .args([COMMAND, &options.max_row_bytes.to_string()])
             .args(options.sheet.map(|name| format!("--sheet={name}")))
+            // The limit on its memory would miss what the allocator reserves before that is set.
+            .env("MIMALLOC_ARENA_RESERVE", "0")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::null())
