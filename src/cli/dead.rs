@@ -51,6 +51,8 @@ pub struct Choice {
     #[arg(long)]
     reason: Vec<String>,
     /// At most this many, oldest first
+    ///
+    /// To keep the letters' order, it must still read past all that an earlier command has requeued.
     #[arg(long)]
     limit: Option<u64>,
 }

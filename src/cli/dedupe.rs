@@ -15,13 +15,30 @@ pub struct Args {
     /// Fix the collection, keeping a backup, and build the unique index
     #[arg(long)]
     apply: bool,
-    /// Move documents with no usable key to the backup
+    /// Move documents with no usable key to the backup; otherwise one stops the run before any change
     #[arg(long, requires = "apply")]
     move_keyless: bool,
     /// Print a corrections file, for review, that renames companies which share a value of this field
+    ///
+    /// Standard error gives each pair's sources and times. The suggested name is that of the company
+    /// with the latest stamp for this field, or else for any field, or else with the highest _id. Each
+    /// entry of a list counts, and other fields of the key must agree.
+    ///
+    /// A pair is left out and counted if one of record.sources gives the two different values. So is a
+    /// value that over four names share, a second new name for one company, and whatever exceeds
+    /// 100,000 rows or 32 MiB. A name that a spreadsheet would take for a formula or a number starts
+    /// with a zero-width space, which the worker trims.
     #[arg(long, value_name = "FIELD", conflicts_with = "apply")]
     suggest: Option<String>,
     /// Take back this company's last merge or rename; with several fields in record.key, repeat it
+    ///
+    /// Without --apply, it says which later changes would be lost. It restores the documents from the
+    /// backups, and can be repeated for the merge before. If it is killed, run the same command again.
+    ///
+    /// It refuses while a correction would redo the merge, or another company has one of the names.
+    /// Restored spellings of one name stay apart only until the next --apply. From the backups of a
+    /// release with no merged_ids, it can restore only a company that was renamed, with the document
+    /// whose name it took.
     #[arg(long, value_name = "NAME", conflicts_with_all = ["suggest", "move_keyless"])]
     undo: Vec<String>,
     #[command(flatten)]

@@ -19,12 +19,27 @@ use crate::settings::Settings;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Run a command while holding a lock; exits 75 if the lock was not obtained or was lost
+    ///
+    /// It renews the lease, forwards signals, and exits with the command's code. Standard error gives
+    /// the reason for every 75, including one that the command itself returned.
+    ///
+    /// If renewals fail, the command's process group gets SIGTERM a third of the TTL (at most 10 s)
+    /// before the lease can expire, and SIGKILL when half of that time is left. Processes that the
+    /// command leaves in its group are stopped before the lock is released.
+    ///
+    /// If `lock run` is killed or paused, a watchdog process kills the group before the lease expires,
+    /// and if the watchdog dies, `lock run` stops the command. Killing both at once leaves the command
+    /// running, and only its fence then protects a write.
+    ///
+    /// Interactive commands work, but Ctrl-Z does not suspend them.
     #[command(after_help = "Example:\n  company-worker lock run nightly --wait 5m -- ./crawl.sh")]
     Run(RunArgs),
     /// Print the locks that are held
     #[command(after_help = "Example:\n  company-worker lock list --json")]
     List(Format),
     /// Free a lock by force
+    ///
+    /// The old holder keeps running until its next renewal, so use this only when it is gone.
     #[command(after_help = "Example:\n  company-worker lock break nightly")]
     Break {
         name: String,
@@ -109,6 +124,10 @@ pub struct RunArgs {
     #[arg(long, default_value = "0s", value_name = "DURATION", value_parser = humantime::parse_duration)]
     wait: Duration,
     /// Leave the lock held until this long after its grant, even if the command ends sooner
+    ///
+    /// Without it, a short job can end before another host's cron has started, and then runs there too.
+    /// Choose a duration longer than the difference between the hosts' clocks and shorter than the
+    /// job's period, up to 24 hours. `lock run` still exits when the command does.
     #[arg(long, default_value = "0s", value_name = "DURATION", value_parser = parse_hold)]
     hold_at_least: Duration,
     /// The command, which gets LOCK_FENCE in its environment

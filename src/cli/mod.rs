@@ -62,12 +62,24 @@ enum Command {
     )]
     Publish(publish::Args),
     /// Print each queue's depth, consumers and dead letters, and the number of companies
+    ///
+    /// The depth leaves out messages that workers hold, which show as unacked with amqp.management_url.
+    /// If one server is down, it prints the other's figures and exits 1. With several inputs, --json
+    /// lists each under `inputs`, and repeats the default input's figures at the top level.
+    ///
+    /// The number of companies is MongoDB's estimate, which can be far too low after a crash.
+    /// db.companies.validate() corrects it, and blocks writes while it runs.
     #[command(after_help = "Example:\n  company-worker status --wait --json")]
     Status(status::Args),
     /// Print one company
+    ///
+    /// If several match, it lists them. Beyond 200,000 companies it searches only fields that have an
+    /// index, and says which it lacks.
     #[command(after_help = "Example:\n  company-worker show \"Example Freight Ltd\"")]
     Show(show::Args),
     /// Try the settings, both servers, the index and the queues; changes nothing
+    ///
+    /// It exits 0 if there are only warnings. It cannot check the permission to bind to an exchange.
     #[command(after_help = "Example:\n  company-worker --config settings.toml check")]
     Check(output::Format),
     /// Report what stands between the collection and its unique index, or fix it

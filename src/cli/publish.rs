@@ -31,6 +31,8 @@ pub struct Args {
     #[arg(long, value_name = "FIELD=PATH", value_parser = field_and_path)]
     field: Vec<(String, String)>,
     /// Where the records are in a JSON file, such as data.list; * is every value
+    ///
+    /// It applies to each top-level value of the file.
     #[arg(long, value_name = "PATH", value_parser = NonEmpty::new())]
     root: Option<String>,
     /// The sheet of a workbook [default: the first visible one]
@@ -42,19 +44,21 @@ pub struct Args {
     /// A source to add to each record; may be repeated
     #[arg(long, value_name = "SITE")]
     source: Vec<String>,
-    /// The stamp of records that have none, such as 2023-05-01T00:00:00Z
+    /// The stamp of records that have none, such as 2023-05-01T00:00:00Z [default: now]
     #[arg(long, value_name = "TIME")]
     observed_at: Option<String>,
-    /// The files' charset, such as gb18030 [default: UTF-8]
+    /// The files' charset, such as gb18030 [default: by the byte order mark, else UTF-8]
     #[arg(long, value_parser = |label: &str| decode::charset(label).ok_or("unknown charset"))]
     encoding: Option<&'static Encoding>,
     /// The most records to publish in a second
     #[arg(long, value_name = "N")]
     rate: Option<NonZeroU32>,
-    /// Print the cleaned records as JSON Lines, and publish nothing
+    /// Print the cleaned records as JSON Lines, and publish nothing; needs no server
     #[arg(long)]
     dry_run: bool,
     /// Say what the records would change in the stored companies, and publish nothing
+    ///
+    /// Each record is compared with the collection as it is, and no validator is tried.
     #[arg(long)]
     diff: bool,
 

@@ -29,6 +29,8 @@ pub struct Args {
     #[arg(long)]
     name: Vec<String>,
     /// Put the source's values back to what they were at this time, by when the worker wrote them
+    ///
+    /// Without it, all that the source has ever said goes.
     #[arg(long, value_name = "TIME")]
     since: Option<String>,
     /// Change the collection, keeping a backup

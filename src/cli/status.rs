@@ -25,6 +25,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(500);
 #[derive(clap::Args)]
 pub struct Args {
     /// First wait until no input has a message waiting or unacked; needs amqp.management_url
+    ///
+    /// That must last for 12 s, since the management API's counts can lag by twice the broker's
+    /// collect_statistics_interval.
     #[arg(long)]
     wait: bool,
     #[command(flatten)]

@@ -112,11 +112,15 @@ impl Metrics {
         for reason in reasons {
             rejected.with_label_values(&[reason]);
         }
-        let records = counters("records_total", "Records stored, by effect.", &["outcome"])?;
+        let records = counters(
+            "records_total",
+            "Records stored, by effect. One that shares a write with an earlier record of its key counts as updated.",
+            &["outcome"],
+        )?;
         let roles = Opts::new("input_role", "The consumer tasks of an input in each role.");
         let depths = Opts::new(
             "queue_messages",
-            "Messages in a queue that no consumer holds.",
+            "Messages in a work or dead queue that no consumer holds, read every 5 s.",
         );
         Ok(Self {
             ready: gauge("ready", "1 while subscribed and able to write, else 0.")?,
@@ -136,7 +140,7 @@ impl Metrics {
             )?,
             field_values: counters(
                 "field_values_total",
-                "Records in which a field was present, absent or invalid.",
+                "Records in which a field was present, absent or invalid. Of a rejected message, only the field at fault counts.",
                 &["input", "field", "outcome"],
             )?,
             depths: register(&registry, IntGaugeVec::new(depths, &["input", "queue"]))?,
@@ -162,7 +166,7 @@ impl Metrics {
             )?,
             races: counter(
                 "duplicate_key_races_total",
-                "Inserts that met a duplicate key and were merged instead.",
+                "Inserts that met a duplicate key and were merged instead, which is harmless.",
             )?,
             retries: counter("retries_total", "Writes and dead letters tried again.")?,
             reconnects: counter("reconnects_total", "Subscriptions made after a loss.")?,
