@@ -105,6 +105,7 @@ impl<'a> RecordReader<'a> {
             updates: Vec::with_capacity(2),
             extra: Vec::new(),
             sources: SourceSet::default(),
+            identifier_count: 0,
         };
         for row in 0..rules.table.len() {
             let update = self.update(object, row)?;
@@ -114,7 +115,8 @@ impl<'a> RecordReader<'a> {
         unset::read(object, &mut record, rules)?;
         record.add_sources(&mapping.sources);
         record.find_sources(rules);
-        if lacks_name && record.identifiers(rules).next().is_none() {
+        record.identifier_count = record.identifiers(rules).count();
+        if lacks_name && record.identifier_count == 0 {
             let (place, identifiers) = (rules.name_place(), rules.identifiers.iter());
             let paths = identifiers.flat_map(|row| &mapping.table[*row]);
             let paths: Vec<_> = mapping.key[place].iter().chain(paths).cloned().collect();

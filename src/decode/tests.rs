@@ -231,3 +231,14 @@ fn a_record_that_fails_its_second_reading_says_so() {
         "{again:?}"
     );
 }
+
+#[test]
+fn the_lookups_of_a_record_count_towards_its_weight() {
+    let body = json!({"name": "a", "code": Vec::from_iter(0..1000)}).to_string();
+    let weight = |identifiers: Value| {
+        let decoder = decoder(json!({"identifiers": identifiers, "merge": {"code": "union"}}));
+        let decoded = decoder.read(body.as_bytes(), Labels::default()).unwrap();
+        decoded.records[0].weight()
+    };
+    assert!(weight(json!(["code"])) > weight(json!([])) + 400_000);
+}

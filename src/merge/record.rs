@@ -29,6 +29,8 @@ pub struct Record {
     pub extra: Vec<ExtraUpdate>,
     /// The sources whose subdocuments it merges into.
     pub sources: SourceSet,
+    /// How many values its identifiers have.
+    pub identifier_count: usize,
 }
 
 /// When a record's message came, which is its time unless it has an `observed_at`.
@@ -151,9 +153,12 @@ impl Record {
     pub fn weight(&self) -> usize {
         const OF_A_RECORD: usize = 600;
         const OF_A_VALUE: usize = 100;
+        // The matcher keeps each in its maps.
+        const OF_AN_IDENTIFIER: usize = 500;
         let key: usize = self.key.iter().map(String::len).sum();
         OF_A_RECORD
             + OF_A_VALUE * (self.key.len() + self.updates.len() + self.extra.len())
+            + OF_AN_IDENTIFIER * self.identifier_count
             + key
             + self.stored_bytes()
     }
