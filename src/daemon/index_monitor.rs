@@ -15,17 +15,25 @@ use crate::daemon::telemetry::Condition;
 use crate::finding::{Finding, Status};
 use crate::lock::Locks;
 use crate::mongo::Error;
-use crate::store::{CollectionInfo, Obstacle, Store};
+use crate::store::{CollectionInfo, INSPECT_DEADLINE, Obstacle, Store};
 
 const INSPECT_INTERVAL: Duration = Duration::from_secs(2);
 /// A build that takes longer is reported as the reason for not being ready.
 const SLOW_BUILD: Duration = Duration::from_secs(5);
 
-pub fn start(ingest: &Arc<Ingest>, condition: Condition, services: &mut Tasks) -> GuardedStore {
+type Inspected = Result<Option<CollectionInfo>, Obstacle>;
+
+pub fn start(
+    ingest: &Arc<Ingest>,
+    condition: Condition,
+    lookups: Condition,
+    services: &mut Tasks,
+) -> GuardedStore {
     let (info, receiver) = watch::channel(None);
     let store = GuardedStore {
         ingest: ingest.clone(),
         info: receiver,
+        lookups,
     };
     let ingest = ingest.clone();
     services.spawn(async move {
@@ -33,7 +41,8 @@ pub fn start(ingest: &Arc<Ingest>, condition: Condition, services: &mut Tasks) -
         let mut backoff = Backoff::new();
         tokio::time::sleep(INSPECT_INTERVAL).await;
         loop {
-            match inspect(&ingest.store, &info, &condition, false).await {
+            let found = ingest.store.inspect().await;
+            match repair(&ingest.store, found, &info, &condition, false).await {
                 Ok(()) => {
                     condition.holds();
                     backoff = Backoff::new();
@@ -59,12 +68,14 @@ async fn start_up(
     let (mut backoff, mut logged) = (Backoff::new(), HashSet::new());
     report(store.diagnose_url(), &mut logged)?;
     loop {
-        let inspected = match store.diagnose().await {
+        // Asked together, since each answer takes several round trips.
+        let (findings, found) = tokio::join!(store.diagnose(), store.inspect());
+        let inspected = match findings {
             Ok(findings) => {
                 report(findings, &mut logged)?;
-                match obstacle_to_an_index(ingest).await? {
+                match obstacle_to_an_index(ingest, &found).await? {
                     Some(why) => Err(Error::Other(why).into()),
-                    None => inspect(store, info, condition, true).await,
+                    None => repair(store, found, info, condition, true).await,
                 }
             }
             Err(error) => Err(error.into()),
@@ -83,11 +94,11 @@ async fn start_up(
 }
 
 /// An index for the wrong key would outlast this replica, and get the others' records refused.
-async fn obstacle_to_an_index(ingest: &Ingest) -> anyhow::Result<Option<String>> {
-    if matches!(
-        ingest.store.inspect().await,
-        Ok(Some(_)) | Err(Obstacle::Collation(_))
-    ) {
+async fn obstacle_to_an_index(
+    ingest: &Ingest,
+    found: &Inspected,
+) -> anyhow::Result<Option<String>> {
+    if matches!(found, Ok(Some(_)) | Err(Obstacle::Collation(_))) {
         return Ok(None);
     }
     match ingest.roster.rules_in_the_way().await {
@@ -134,13 +145,14 @@ async fn build_and_report(store: &Store, condition: &Condition) -> Result<(), Ob
     }
 }
 
-async fn inspect(
+/// Builds the indexes that were not found, and then tries a write.
+async fn repair(
     store: &Store,
+    mut found: Inspected,
     info: &watch::Sender<Option<CollectionInfo>>,
     condition: &Condition,
     starting: bool,
 ) -> Result<(), Obstacle> {
-    let mut found = store.inspect().await;
     if let Ok(None) = found {
         if info.send_replace(None).is_some() {
             condition.fails("the unique index is gone; building it again");
@@ -170,5 +182,10 @@ async fn inspect(
     found?.ok_or(Error::Other(
         "the unique index is not there after its build".into(),
     ))?;
+    if starting {
+        // The prefetch depends on the distance, and the first answers had to wait for a connection.
+        let (probed, _) = tokio::join!(store.probe(), store.mongo.topology(INSPECT_DEADLINE));
+        return Ok(probed?);
+    }
     Ok(store.probe().await?)
 }

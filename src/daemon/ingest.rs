@@ -97,7 +97,12 @@ impl Ingest {
             );
         }
         let writable = health.pending("mongodb");
-        let store = index_monitor::start(&ingest, writable.clone(), services);
+        let store = index_monitor::start(
+            &ingest,
+            writable.clone(),
+            health.holding("lookups"),
+            services,
+        );
         let (scheduler, scheduling) = Scheduler::new(
             store.clone(),
             settings,

@@ -9,9 +9,9 @@ use std::sync::Arc;
 use mongodb::bson::{DateTime, RawBsonRef};
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
-use tracing::warn;
 
 use super::scheduler::{Job, Scheduler};
+use super::telemetry::Outage;
 use super::writer::GuardedStore;
 use crate::backoff::Backoff;
 use crate::merge::identity::{Found, Lookup};
@@ -100,13 +100,18 @@ impl Matcher<'_> {
         let is_indexed = |info: &Option<CollectionInfo>| {
             info.as_ref().is_some_and(|info| info.unindexed.is_empty())
         };
+        let mut outage = None;
         loop {
             let indexed = info.wait_for(is_indexed).await.ok();
             let collation = indexed.and_then(|info| Some(info.as_ref()?.collation));
             if let Some(collation) = collation {
                 match self.store.ingest.store.look_up(lookups, collation).await {
                     Ok(found) => return found,
-                    Err(error) => warn!(%error, "cannot look companies up; trying again"),
+                    Err(error) => {
+                        let lookups = &self.store.lookups;
+                        lookups.fails(format_args!("cannot look companies up: {error}"));
+                        outage.get_or_insert_with(|| Outage(lookups));
+                    }
                 }
             }
             backoff.wait().await;

@@ -222,6 +222,11 @@ impl Roster {
     /// Beats and reads for as long as the process runs. `rules` fails while it has no claim.
     pub async fn keep_current(&self, writable: Condition, rules: Condition) -> anyhow::Result<()> {
         let (mut changes, mut beaten_at) = (self.tasks.subscribe(), None::<Instant>);
+        // Beside the store's start, since both take many round trips.
+        tokio::select! {
+            () = self.heartbeat.prepare() => {}
+            () = writable.until_it_holds() => {}
+        }
         loop {
             writable.until_it_holds().await;
             match self.claim().await {

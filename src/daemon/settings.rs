@@ -77,7 +77,7 @@ impl WorkerSettings {
     /// added for that, so that memory does not grow with their number.
     pub fn prefetch(&self, is_far: bool, inputs: usize) -> u16 {
         let added = if is_far {
-            8000 / (inputs * self.consumers)
+            14_000 / (inputs * self.consumers)
         } else {
             0
         };

@@ -6,6 +6,7 @@ use tokio::sync::watch;
 
 use super::Ingest;
 use super::scheduler::{Control, Writer};
+use super::telemetry::Condition;
 use crate::merge::Key;
 use crate::store::{Batch, Class, CollectionInfo, Failure, Report};
 
@@ -14,6 +15,8 @@ use crate::store::{Batch, Class, CollectionInfo, Failure, Report};
 pub struct GuardedStore {
     pub ingest: Arc<Ingest>,
     pub info: watch::Receiver<Option<CollectionInfo>>,
+    /// Holds unless companies cannot be looked up.
+    pub lookups: Condition,
 }
 
 impl Writer for GuardedStore {

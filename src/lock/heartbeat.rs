@@ -137,21 +137,30 @@ impl Heartbeat {
         }
     }
 
+    /// Connects, and finds out what the first read and beat must know. Those report any failure.
+    pub async fn prepare(&self) {
+        let topology = self.locks.mongo.topology(DEADLINE);
+        let _ = tokio::join!(topology, self.read(), self.may_write());
+    }
+
+    async fn may_write(&self) -> Result<bool, mongo::Error> {
+        let known = *self.may_write.lock().await;
+        if let Some((may_write, found)) = known
+            && found.elapsed() < BEAT_INTERVAL
+        {
+            return Ok(may_write);
+        }
+        let may_write = self.locks.find_obstacle().await?.is_none();
+        *self.may_write.lock().await = Some((may_write, Instant::now()));
+        Ok(may_write)
+    }
+
     async fn write_if_allowed(
         &self,
         own: Option<Replica>,
         is_writer: bool,
     ) -> Result<(), mongo::Error> {
-        let known = *self.may_write.lock().await;
-        let may_write = match known.filter(|(_, found)| found.elapsed() < BEAT_INTERVAL) {
-            Some((may_write, _)) => may_write,
-            None => {
-                let may_write = self.locks.find_obstacle().await?.is_none();
-                *self.may_write.lock().await = Some((may_write, Instant::now()));
-                may_write
-            }
-        };
-        if !may_write {
+        if !self.may_write().await? {
             return Ok(());
         }
         let (mongo, fingerprint) = (&self.locks.mongo, &self.fingerprint);

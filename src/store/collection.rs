@@ -8,7 +8,7 @@ use super::Store;
 use crate::mongo::{DUPLICATE_KEY, DefaultCollation, Error, Index, Topology, UNAUTHORIZED};
 
 /// Short enough for readiness to follow a lost server within 15 s.
-pub(super) const INSPECT_DEADLINE: Duration = Duration::from_secs(7);
+pub const INSPECT_DEADLINE: Duration = Duration::from_secs(7);
 const BUILD_DEADLINE: Duration = Duration::from_hours(24);
 /// CannotCreateIndex, InvalidOptions, IndexOptionsConflict, IndexKeySpecsConflict and
 /// CommandNotSupportedOnView: asking again cannot help.

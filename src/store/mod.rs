@@ -19,7 +19,7 @@ use mongodb::bson::{Bson, Document, doc};
 
 pub use batch::{Batch, Outcome, Report, Rest, Run, RunReport, Statements};
 pub use classify::{Class, Failure, is_outage, is_overload};
-pub use collection::{CollectionInfo, Obstacle};
+pub use collection::{CollectionInfo, INSPECT_DEADLINE, Obstacle};
 pub use json::{Json, to_json};
 pub use lookup::stored_forms;
 pub use read::{Read, SIZE};

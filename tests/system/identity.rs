@@ -5,7 +5,7 @@ use mongodb::bson::oid::ObjectId;
 use mongodb::bson::{Document, doc};
 use serde_json::{Value, json};
 
-use crate::support::{Scene, assert_mentions};
+use crate::support::{Mongod, Scene, assert_mentions};
 
 pub fn with_code(scene: Scene) -> Scene {
     scene
@@ -278,4 +278,23 @@ async fn a_message_is_split_and_extracted_once_and_gives_its_key() {
         doc! {"name": "b", "abbs": [], "source": [], "code": "8"},
     ];
     assert_eq!(scene.documents().await, expected);
+}
+
+#[tokio::test]
+async fn a_lookup_that_keeps_failing_shows_in_readiness_and_loses_nothing() {
+    let mongod = Mongod::standalone(&[]).await;
+    let scene = Scene::on_mongo(mongod.url()).await;
+    let scene = with_code(scene);
+    scene.ingest([json!({"name": "a", "code": "1"})]).await;
+    let worker = scene.worker().await;
+    let namespace = scene.companies().namespace().to_string();
+    let fault = doc! {"failCommands": ["aggregate"], "namespace": namespace, "errorCode": 987_654};
+    mongod.fail("failCommand", Some(fault)).await;
+    scene.publish([json!({"code": "1", "abbs": "A"})]).await;
+    worker.turns_unready("lookups: ").await;
+
+    mongod.fail("failCommand", None).await;
+    worker.acks(1).await;
+    worker.recovers().await;
+    assert_eq!(abbs(&scene).await, json!({"a": ["A"]}));
 }

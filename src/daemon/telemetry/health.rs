@@ -23,6 +23,15 @@ pub struct Condition {
     state: watch::Sender<State>,
 }
 
+/// A failure that ends when this is dropped, for work that can be withdrawn while it fails.
+pub struct Outage<'a>(pub &'a Condition);
+
+impl Drop for Outage<'_> {
+    fn drop(&mut self) {
+        self.0.holds();
+    }
+}
+
 enum State {
     Starting,
     Holds,
