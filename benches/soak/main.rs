@@ -227,9 +227,9 @@ async fn count_stored(plan: &Plan, scene: &Scene) -> Vec<(&'static str, usize)> 
         let sent = sent.unique().map(Bson::from).collect_vec();
         let missing = sent.iter().filter(|s| !sources.contains(s)).count();
         let mut has_times = normalize(&mut document, &["created_at", "updated_at"]);
-        for (_, said) in document.get_document_mut("by_source").unwrap().iter_mut() {
+        for (_, subdocument) in document.get_document_mut("by_source").unwrap().iter_mut() {
             let times = ["changed_at", "_history"];
-            has_times &= normalize(said.as_document_mut().unwrap(), &times);
+            has_times &= normalize(subdocument.as_document_mut().unwrap(), &times);
         }
         let is_untimed = plan.queue(numbers[0]) == plan::UNTIMED;
         if is_untimed {

@@ -142,15 +142,15 @@ impl Plan {
         let (mut by_source, mut tags) = (Document::new(), Vec::new());
         let mut document = self.fields(name, numbers);
         for site in SITES {
-            let theirs = numbers.iter().copied().filter(|n| self.site(*n) == site);
-            let theirs = Vec::from_iter(theirs);
-            if !theirs.is_empty() {
-                let said = self.fields(name, &theirs);
-                tags.extend(said.get_array("tags").unwrap().clone());
+            let of_site = numbers.iter().copied().filter(|n| self.site(*n) == site);
+            let of_site = Vec::from_iter(of_site);
+            if !of_site.is_empty() {
+                let subdocument = self.fields(name, &of_site);
+                tags.extend(subdocument.get_array("tags").unwrap().clone());
                 if site == "jobs" {
-                    document.insert("industry", said.get("industry"));
+                    document.insert("industry", subdocument.get("industry"));
                 }
-                by_source.insert(site, said);
+                by_source.insert(site, subdocument);
             }
         }
         let tags = Vec::from_iter(tags.into_iter().unique_by(Bson::to_string));

@@ -27,8 +27,8 @@ pub fn draw(rows: &[(&str, [f64; 3])]) -> String {
          <text x='10' y='24' font-weight='bold'>Messages a second</text>\n",
         50 + 62 * rows.len()
     );
-    for (place, (name, colour)) in SERIES.iter().enumerate() {
-        svg += &bar(LEFT + 185.0 * place as f64, 12, 14.0, colour, name);
+    for (index, (name, colour)) in SERIES.iter().enumerate() {
+        svg += &bar(LEFT + 185.0 * index as f64, 12, 14.0, colour, name);
     }
     for (row, (name, rates)) in rows.iter().enumerate() {
         let (top, name) = (
@@ -36,10 +36,10 @@ pub fn draw(rows: &[(&str, [f64; 3])]) -> String {
             name.replace('&', "&amp;").replace('<', "&lt;"),
         );
         svg += &format!("<text x='10' y='{}'>{name}</text>\n", top + 28);
-        for (place, (rate, (_, colour))) in rates.iter().zip(SERIES).enumerate() {
+        for (index, (rate, (_, colour))) in rates.iter().zip(SERIES).enumerate() {
             svg += &bar(
                 LEFT,
-                top + 16 * place,
+                top + 16 * index,
                 LONGEST_BAR * rate / top_rate,
                 colour,
                 &format!("{rate:.0}"),

@@ -56,14 +56,14 @@ pub async fn report(rig: &Rig, rounds: u8, top_rate: f64) -> Result<()> {
         "mean in the worker",
         "cores busy",
     ]);
-    for (place, name) in names.iter().enumerate() {
+    for (index, name) in names.iter().enumerate() {
         let at = |delays: &Delays, share| quantile(delays.samples.clone(), share);
-        let [middle, tail] = [0.5, 0.99].map(|share| median(&results, |r| at(&r[place], share)));
-        let ours = median(&results, |r| r[place].in_worker.unwrap_or_default());
-        let ours = results[0][place]
+        let [middle, tail] = [0.5, 0.99].map(|share| median(&results, |r| at(&r[index], share)));
+        let ours = median(&results, |r| r[index].in_worker.unwrap_or_default());
+        let ours = results[0][index]
             .in_worker
             .map_or(String::new(), |_| format!("{ours:.1}"));
-        let busy = 100.0 * median(&results, |r| r[place].busy);
+        let busy = 100.0 * median(&results, |r| r[index].busy);
         println!("| {name} | {middle:.1} | {tail:.1} | {ours} | {busy:.0}% |");
     }
     Ok(())

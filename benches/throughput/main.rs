@@ -164,7 +164,7 @@ async fn rates(rig: &Rig, args: &Args) -> Result<f64> {
                 baselines::peer(rig, workload).await?,
             ]);
         }
-        let [ours, peer] = [0, 1].map(|place| median(&rounds, |round| round[place].rate));
+        let [ours, peer] = [0, 1].map(|index| median(&rounds, |round| round[index].rate));
         let ratio = ratio(&rounds, |round| round[0].rate / round[1].rate);
         let one_by_one = baselines::one_by_one(rig, workload).await?.rate;
         let (limit, name) = (
@@ -181,6 +181,7 @@ async fn rates(rig: &Rig, args: &Args) -> Result<f64> {
         "worker",
         "mongod",
         "broker",
+        "worker ÷ broker (range)",
         "peer",
         "mongod under the peer",
         "worker's peak MiB",
@@ -192,13 +193,14 @@ async fn rates(rig: &Rig, args: &Args) -> Result<f64> {
             of(|r| r[0].mongod_cpu),
             of(|r| r[0].broker_cpu),
         );
+        let share = ratio(rounds, |r| r[0].worker_cpu / r[0].broker_cpu);
         let (peer, under_peer, memory) = (
             of(|r| r[1].worker_cpu),
             of(|r| r[1].mongod_cpu),
             of(|r| r[0].peak_mib),
         );
         println!(
-            "| {name} | {worker:.0} | {mongod:.0} | {broker:.0} | {peer:.0} | {under_peer:.0} | {memory:.1} |"
+            "| {name} | {worker:.0} | {mongod:.0} | {broker:.0} | {share} | {peer:.0} | {under_peer:.0} | {memory:.1} |"
         );
     }
     if let Some(path) = &args.chart {
@@ -263,9 +265,9 @@ async fn against(rig: &Rig, args: &Args, other: &Path) -> Result<()> {
             runs.rotate_right(turn);
             rounds.push(runs);
         }
-        let [ours, theirs] = [0, 1].map(|place| median(&rounds, |round| round[place].rate));
-        let [our_cpu, their_cpu] = [0, 1].map(|place| {
-            let of = |measure: fn(&Run) -> f64| median(&rounds, |round| measure(&round[place]));
+        let [ours, other_rate] = [0, 1].map(|index| median(&rounds, |round| round[index].rate));
+        let [our_cpu, other_cpu] = [0, 1].map(|index| {
+            let of = |measure: fn(&Run) -> f64| median(&rounds, |round| measure(&round[index]));
             format!(
                 "{:.0} + {:.0}",
                 of(|run| run.worker_cpu),
@@ -274,7 +276,7 @@ async fn against(rig: &Rig, args: &Args, other: &Path) -> Result<()> {
         });
         let ratio = ratio(&rounds, |round| round[0].rate / round[1].rate);
         println!(
-            "| {} | {ours:.0} | {theirs:.0} | {ratio} | {our_cpu} | {their_cpu} |",
+            "| {} | {ours:.0} | {other_rate:.0} | {ratio} | {our_cpu} | {other_cpu} |",
             workload.name
         );
     }

@@ -78,7 +78,7 @@ impl Record {
 
     /// The fields `f0`, `f1` and so on, all under the rule `newest`.
     pub fn with_numbered_fields(self, number: usize, count: usize) -> Self {
-        let field = |place| (format!("f{place}"), format!("value {number}").into());
+        let field = |index| (format!("f{index}"), format!("value {number}").into());
         let details = (0..count).map(field).collect();
         Self { details, ..self }
     }
@@ -111,11 +111,11 @@ impl Record {
         }
         document.extend(details);
         if self.is_remembered {
-            let mut said = document.clone();
-            said.remove("name");
-            said.remove("source");
-            said.insert("changed_at", self.stamp());
-            let of = |source: &String| (source.replace('.', "_"), said.clone().into());
+            let mut subdocument = document.clone();
+            subdocument.remove("name");
+            subdocument.remove("source");
+            subdocument.insert("changed_at", self.stamp());
+            let of = |source: &String| (source.replace('.', "_"), subdocument.clone().into());
             document.insert("by_source", Document::from_iter(self.source.iter().map(of)));
         }
         document

@@ -33,12 +33,12 @@ async fn compare(
         "mongod's",
         "peak MiB a replica",
     ]);
-    for (place, (name, ..)) in cases.iter().enumerate() {
-        let rate = median(&results, |round| round[place].rate);
-        let ratio = median(&results, |round| round[place].rate / round[0].rate);
-        let memory = median(&results, |round| round[place].peak_mib);
-        let cpu = median(&results, |round| round[place].worker_cpu);
-        let mongod = median(&results, |round| round[place].mongod_cpu);
+    for (index, (name, ..)) in cases.iter().enumerate() {
+        let rate = median(&results, |round| round[index].rate);
+        let ratio = median(&results, |round| round[index].rate / round[0].rate);
+        let memory = median(&results, |round| round[index].peak_mib);
+        let cpu = median(&results, |round| round[index].worker_cpu);
+        let mongod = median(&results, |round| round[index].mongod_cpu);
         println!("| {name} | {rate:.0} | {ratio:.2} | {cpu:.0} | {mongod:.0} | {memory:.1} |");
     }
     Ok(())

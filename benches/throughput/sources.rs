@@ -39,10 +39,10 @@ pub async fn report(rig: &Rig, rounds: u8, messages: usize) -> Result<()> {
         "mongod's",
         "bytes a document",
     ]);
-    for (place, (workload, _)) in [with, without].iter().enumerate() {
-        let of = |measure: fn(&Run) -> f64| median(&runs, |round| measure(&round[place]));
+    for (index, (workload, _)) in [with, without].iter().enumerate() {
+        let of = |measure: fn(&Run) -> f64| median(&runs, |round| measure(&round[index]));
         let [rate, worker, mongod] = [of(|r| r.rate), of(|r| r.worker_cpu), of(|r| r.mongod_cpu)];
-        let ratio = ratio(&runs, |round| round[place].rate / round[1].rate);
+        let ratio = ratio(&runs, |round| round[index].rate / round[1].rate);
         let name = &workload.name;
         let bytes = match &workload.stored {
             Some(stored) => stored.iter().map(|d| d.as_bytes().len()).sum::<usize>() / stored.len(),

@@ -77,9 +77,9 @@ impl Worker {
         let mut variables = settings
             .map(|(key, value)| (format!("COMPANY_WORKER__{key}"), value.into()))
             .to_vec();
-        let rule = |place| {
+        let rule = |index| {
             (
-                format!("COMPANY_WORKER__RECORD__MERGE__F{place}"),
+                format!("COMPANY_WORKER__RECORD__MERGE__F{index}"),
                 "newest".into(),
             )
         };

@@ -49,7 +49,7 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         .map(|part| rules.clean_key_part(part))
         .collect_vec();
     if !key.is_empty() {
-        let name = &mut key[rules.name_place()];
+        let name = &mut key[rules.name_index()];
         let renamed = rules.corrections.name(name.clone());
         match show::company(&store, &args.name, By::Names).await? {
             Some(stored) => key = stored.to_vec(),
@@ -73,9 +73,10 @@ pub async fn run(args: Args, settings: &Settings) -> anyhow::Result<ExitCode> {
         retract(&store, &retraction, filter, Some(backup), &mut summary, bar).await
     })
     .await;
-    let mut lines = match outcome.is_ok() || summary.companies > 0 {
-        true => describe(&summary, &retraction, "was"),
-        false => Vec::new(),
+    let mut lines = if outcome.is_ok() || summary.companies > 0 {
+        describe(&summary, &retraction, "was")
+    } else {
+        Vec::new()
     };
     lines.append(&mut written.lines);
     let mut row = json!(summary);

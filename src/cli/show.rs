@@ -77,8 +77,8 @@ fn describe(company: &RawDocument, out: &mut fmt::Formatter) -> fmt::Result {
     let fields = || company.iter().flatten();
     let widths = fields().map(|(name, _)| name.as_str().chars().count());
     let width = widths.fold(7, usize::max).min(MAX_NAME_WIDTH);
-    for (place, (name, value)) in fields().enumerate() {
-        let start = if place == 0 { "" } else { "\n" };
+    for (index, (name, value)) in fields().enumerate() {
+        let start = if index == 0 { "" } else { "\n" };
         let (name, value) = (name.as_str(), Json(value));
         write!(
             out,
@@ -90,7 +90,7 @@ fn describe(company: &RawDocument, out: &mut fmt::Formatter) -> fmt::Result {
 }
 
 fn missing(key: &[String], rules: &Rules) -> String {
-    let name = &rules.clean_key_part(&key[rules.name_place()]);
+    let name = &rules.clean_key_part(&key[rules.name_index()]);
     let why = match rules.corrections.name(name.clone()) {
         None => "; the corrections block that name".into(),
         Some(new) if new != *name => format!("; the corrections rename it to {new}"),

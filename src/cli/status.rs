@@ -149,9 +149,12 @@ async fn of_all(inputs: &[Input], verify: bool) -> Result<Vec<InputStatus>, amqp
 
 async fn of_input(Input { broker, .. }: &Input, verify: bool) -> Result<InputStatus, amqp::Error> {
     let connection = Connection::open(broker, "status").await?;
-    let count = async |queue| match verify {
-        true => connection.count(queue).await,
-        false => connection.inspect(queue).await,
+    let count = async |queue| {
+        if verify {
+            connection.count(queue).await
+        } else {
+            connection.inspect(queue).await
+        }
     };
     let work = count(Queue::Work).await?;
     let dead = count(Queue::Dead).await?.unwrap_or_default();

@@ -12,7 +12,9 @@ use super::output::{self, Format, printable};
 use crate::merge::{FieldPath, NAME};
 use crate::settings::Settings;
 use crate::text::{self, counted};
-use crate::tools::repair::dedupe::suggest::{MAX_NAMES, Rename, Said, Suggestions, suggest};
+use crate::tools::repair::dedupe::suggest::{
+    MAX_NAMES, Rename, SourceValues, Suggestions, suggest,
+};
 
 pub async fn run(field: &str, format: Format, settings: &Settings) -> anyhow::Result<ExitCode> {
     let rules = &settings.rules;
@@ -49,7 +51,7 @@ pub async fn run(field: &str, format: Format, settings: &Settings) -> anyhow::Re
         if !format.json {
             let [old, new] = sources
                 .each_ref()
-                .map(|said| said.iter().map(describe).join(", "));
+                .map(|own| own.iter().map(describe).join(", "));
             output::note(format_args!(
                 "    {field} {value:?}; old name: {old}; new name: {new}"
             ));
@@ -59,14 +61,14 @@ pub async fn run(field: &str, format: Format, settings: &Settings) -> anyhow::Re
     Ok(ExitCode::SUCCESS)
 }
 
-fn describe(said: &Said) -> String {
-    let time = said.observed_at.as_ref().map(|time| format!(" at {time}"));
-    let values = said
+fn describe(own: &SourceValues) -> String {
+    let time = own.observed_at.as_ref().map(|time| format!(" at {time}"));
+    let values = own
         .values
         .iter()
         .map(|value| format!(" {value:?}"))
         .join("");
-    format!("{}{values}{}", said.source, time.unwrap_or_default())
+    format!("{}{values}{}", own.source, time.unwrap_or_default())
 }
 
 /// The name as a CSV cell. A spreadsheet would run a name that looks like a formula, and rewrite

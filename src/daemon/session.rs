@@ -243,9 +243,10 @@ async fn receive(
                 _in_flight: intake.totals().track_in_flight(),
             });
         }
-        match stop.is_cancelled() {
-            true => Ok(()),
-            false => Err(amqp::Error::Cancelled),
+        if stop.is_cancelled() {
+            Ok(())
+        } else {
+            Err(amqp::Error::Cancelled)
         }
     };
     let cancel = async {

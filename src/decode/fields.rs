@@ -34,7 +34,7 @@ pub struct RecordReader<'a> {
     outside: Vec<(&'a str, Json)>,
     reads_key: bool,
     copied_bytes: usize,
-    /// The place in the tally of the field that caused a rejection.
+    /// The index in the tally of the field that caused a rejection.
     at_fault: Option<(usize, Presence)>,
     pub tally: Tally,
 }
@@ -72,8 +72,8 @@ impl<'a> RecordReader<'a> {
         // Nothing of a rejected message is stored, so only the field at fault is counted.
         if read.is_err() {
             self.tally = Tally::new(self.mapping);
-            if let Some((place, presence)) = self.at_fault {
-                self.tally.count(place, presence);
+            if let Some((field_index, presence)) = self.at_fault {
+                self.tally.count(field_index, presence);
             }
         }
         read
@@ -117,10 +117,14 @@ impl<'a> RecordReader<'a> {
         record.find_sources(rules);
         record.identifier_count = record.identifiers(rules).count();
         if lacks_name && record.identifier_count == 0 {
-            let (place, identifiers) = (rules.name_place(), rules.identifiers.iter());
+            let (field_index, identifiers) = (rules.name_index(), rules.identifiers.iter());
             let paths = identifiers.flat_map(|row| &mapping.table[*row]);
-            let paths: Vec<_> = mapping.key[place].iter().chain(paths).cloned().collect();
-            return Err(self.blame(place, Presence::Absent, missing(&paths, object)));
+            let paths: Vec<_> = mapping.key[field_index]
+                .iter()
+                .chain(paths)
+                .cloned()
+                .collect();
+            return Err(self.blame(field_index, Presence::Absent, missing(&paths, object)));
         }
         self.tally.records += 1;
         Ok(Some(record))
@@ -131,8 +135,8 @@ impl<'a> RecordReader<'a> {
         if self.rules.identifiers.is_empty() {
             return Ok(false);
         }
-        let place = self.rules.name_place();
-        let name = self.find(object, place, &self.mapping.key[place], None)?;
+        let field_index = self.rules.name_index();
+        let name = self.find(object, field_index, &self.mapping.key[field_index], None)?;
         Ok(name.is_none_or(|(_, name)| {
             is_absent(&name, None, self.rules) || name.entries().is_empty()
         }))
@@ -141,17 +145,17 @@ impl<'a> RecordReader<'a> {
     /// The parts that the record lacks are empty.
     fn partial_key(&mut self, object: &Json) -> Result<Option<Key>, Rejection> {
         let mut parts = Vec::new();
-        for (place, paths) in self.mapping.key.iter().enumerate() {
-            let found = self.find(object, place, paths, None)?;
-            let is_name = place == self.rules.name_place();
+        for (field_index, paths) in self.mapping.key.iter().enumerate() {
+            let found = self.find(object, field_index, paths, None)?;
+            let is_name = field_index == self.rules.name_index();
             match found.filter(|(_, value)| !is_name && !is_absent(value, None, self.rules)) {
                 Some((path, value)) => {
                     parts.push(key_part(path, &value, &mut 0, self.rules)?);
-                    self.tally.count(place, Presence::Present);
+                    self.tally.count(field_index, Presence::Present);
                 }
                 None => {
                     parts.push(String::new());
-                    self.tally.count(place, Presence::Absent);
+                    self.tally.count(field_index, Presence::Absent);
                 }
             }
         }
@@ -160,23 +164,24 @@ impl<'a> RecordReader<'a> {
 
     fn key(&mut self, object: &Json) -> Result<Option<Key>, Rejection> {
         let mut parts = Vec::with_capacity(self.mapping.key.len());
-        for (place, paths) in self.mapping.key.iter().enumerate() {
-            let Some(found) = self.find(object, place, paths, None)? else {
-                return Err(self.blame(place, Presence::Absent, missing(paths, object)));
+        for (field_index, paths) in self.mapping.key.iter().enumerate() {
+            let Some(found) = self.find(object, field_index, paths, None)? else {
+                return Err(self.blame(field_index, Presence::Absent, missing(paths, object)));
             };
             parts.push(found);
         }
         let mut read = 0;
         let each = parts.iter().map(|(path, value)| (*path, &**value));
         let key = key(each.inspect(|_| read += 1), self.rules).map_err(|why| {
-            let presence = match is_absent(&parts[read - 1].1, None, self.rules) {
-                true => Presence::Absent,
-                false => Presence::Invalid,
+            let presence = if is_absent(&parts[read - 1].1, None, self.rules) {
+                Presence::Absent
+            } else {
+                Presence::Invalid
             };
             self.blame(read - 1, presence, why)
         })?;
-        for place in (0..parts.len()).filter(|_| key.is_some()) {
-            self.tally.count(place, Presence::Present);
+        for field_index in (0..parts.len()).filter(|_| key.is_some()) {
+            self.tally.count(field_index, Presence::Present);
         }
         Ok(key)
     }
@@ -185,15 +190,15 @@ impl<'a> RecordReader<'a> {
         if !self.rules.reads_observed_at() {
             return Ok(None);
         }
-        let place = self.tally.fields.len() - 1;
-        let found = self.find(object, place, &self.mapping.observed_at, None)?;
+        let field_index = self.tally.fields.len() - 1;
+        let found = self.find(object, field_index, &self.mapping.observed_at, None)?;
         let found = found.filter(|(_, time)| !is_absent(time, None, self.rules));
         let time = found.map(|(path, time)| stamp(path, &time, self.rules));
-        (time.transpose()).map_err(|why| self.blame(place, Presence::Invalid, why))
+        (time.transpose()).map_err(|why| self.blame(field_index, Presence::Invalid, why))
     }
 
     fn update(&mut self, object: &Json, row: usize) -> Result<Option<Update>, Rejection> {
-        let (rules, place) = (self.rules, self.mapping.key.len() + row);
+        let (rules, field_index) = (self.rules, self.mapping.key.len() + row);
         let (field, paths) = (&rules.table[row], &self.mapping.table[row]);
         let value_type = field.value_type.as_ref();
         let (mut value, mut skipped) = (None, None);
@@ -203,11 +208,11 @@ impl<'a> RecordReader<'a> {
             usize::MAX
         };
         for paths in paths.chunks(alternatives) {
-            let found = self.find(object, place, paths, value_type)?;
+            let found = self.find(object, field_index, paths, value_type)?;
             if let Some((path, found)) = found.filter(|(_, v)| !is_absent(v, value_type, rules)) {
                 let mut reader = FieldReader::new(rules, row, path, self.mapping.is_extracted);
                 let read = reader.read(&found);
-                let read = read.map_err(|why| self.blame(place, Presence::Invalid, why))?;
+                let read = read.map_err(|why| self.blame(field_index, Presence::Invalid, why))?;
                 value = value.into_iter().chain(read).reduce(joined);
                 skipped = skipped.or(reader.skipped);
             }
@@ -215,13 +220,13 @@ impl<'a> RecordReader<'a> {
         let is_given = row == Rules::SOURCE_ROW && !self.mapping.sources.is_empty();
         let presence = match skipped {
             Some(why) => {
-                self.tally.fields[place].skipped.get_or_insert(why);
+                self.tally.fields[field_index].skipped.get_or_insert(why);
                 Presence::Invalid
             }
             None if value.is_some() || is_given => Presence::Present,
             None => Presence::Absent,
         };
-        self.tally.count(place, presence);
+        self.tally.count(field_index, presence);
         Ok(value.map(|value| Update { row, value }))
     }
 
@@ -229,7 +234,7 @@ impl<'a> RecordReader<'a> {
     fn find<'j>(
         &mut self,
         object: &'j Json,
-        place: usize,
+        field_index: usize,
         paths: &'j [String],
         value_type: Option<&ValueType>,
     ) -> Result<Option<Found<'j>>, Rejection> {
@@ -239,7 +244,7 @@ impl<'a> RecordReader<'a> {
                 continue;
             };
             let value = value?;
-            self.tally.fields[place].is_matched = true;
+            self.tally.fields[field_index].is_matched = true;
             if paths.len() == 1 || !is_absent(&value, value_type, self.rules) {
                 return Ok(Some((path, value)));
             }
@@ -250,18 +255,19 @@ impl<'a> RecordReader<'a> {
 
     /// The value of a path that leads outside the record.
     fn copy(&mut self, path: &str) -> Option<Result<Cow<'static, Json>, Rejection>> {
-        let (_, value) = self.outside.iter().find(|(theirs, _)| *theirs == path)?;
+        let (_, value) = self.outside.iter().find(|(outside, _)| *outside == path)?;
         self.copied_bytes += value.size();
-        Some(match self.copied_bytes <= MAX_COPIED_MIB << 20 {
-            true => Ok(Cow::Owned(value.clone())),
-            false => Err(TooLarge.because(format!(
+        Some(if self.copied_bytes <= MAX_COPIED_MIB << 20 {
+            Ok(Cow::Owned(value.clone()))
+        } else {
+            Err(TooLarge.because(format!(
                 "`{path}` is copied into each record, and the copies take over {MAX_COPIED_MIB} MiB"
-            ))),
+            )))
         })
     }
 
-    fn blame(&mut self, place: usize, presence: Presence, why: Rejection) -> Rejection {
-        self.at_fault = Some((place, presence));
+    fn blame(&mut self, field_index: usize, presence: Presence, why: Rejection) -> Rejection {
+        self.at_fault = Some((field_index, presence));
         why
     }
 }

@@ -118,7 +118,7 @@ impl Mapping {
             .map(|paths| paths[0].clone())
             .collect_vec();
         for (field, paths) in &fields.0 {
-            let Some(place) = names.iter().position(|name| name == field) else {
+            let Some(index) = names.iter().position(|name| name == field) else {
                 bail!(
                     "{setting}: no rule stores the field {field:?}; use one of {}, or add it to \
                      record.merge",
@@ -126,13 +126,13 @@ impl Mapping {
                 );
             };
             ensure!(
-                (!paths.is_empty() || place >= self.key.len())
+                (!paths.is_empty() || index >= self.key.len())
                     && !paths.iter().any(String::is_empty),
                 "{setting}: the path of {field} cannot be blank"
             );
             let mut all =
                 (self.key.iter_mut().chain(&mut self.table)).chain([&mut self.observed_at]);
-            all.nth(place)
+            all.nth(index)
                 .into_iter()
                 .for_each(|ours| ours.clone_from(paths));
         }

@@ -144,12 +144,13 @@ impl Decoder {
                 watch.judge_paths(&reader.tally, mapping, &self.rules);
             }
         }
-        read.map_err(
-            |rejection| match mapping.root.is_none() && is_celery_envelope(body) {
-                true => Reason::Invalid.because(CELERY_ADVICE),
-                false => rejection,
-            },
-        )
+        read.map_err(|rejection| {
+            if mapping.root.is_none() && is_celery_envelope(body) {
+                Reason::Invalid.because(CELERY_ADVICE)
+            } else {
+                rejection
+            }
+        })
     }
 
     /// Reads again, one at a time, the records that `validate` has found valid and not kept. One
@@ -176,9 +177,10 @@ impl Decoder {
     }
 
     fn reader(&self, body: &Json, envelope: Envelope) -> (&Mapping, RecordReader<'_>) {
-        let mapping = match envelope.is_canonical {
-            true => &self.canonical,
-            false => &self.mapping,
+        let mapping = if envelope.is_canonical {
+            &self.canonical
+        } else {
+            &self.mapping
         };
         let outside = |path: &str| match path.strip_prefix(&BODY[1..]) {
             Some(path) => body.select(path).map(Cow::into_owned),

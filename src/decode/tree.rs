@@ -26,9 +26,9 @@ impl Json {
     /// compared in their clean forms.
     pub fn field(&self, name: &str) -> Option<&Self> {
         let fields = || self.fields().iter();
-        let found = fields().rfind(|(theirs, _)| **theirs == *name).or_else(|| {
+        let found = fields().rfind(|(sent, _)| **sent == *name).or_else(|| {
             let name = text::clean_name(name);
-            fields().rfind(|(theirs, _)| text::clean_name(theirs) == name)
+            fields().rfind(|(sent, _)| text::clean_name(sent) == name)
         });
         found.map(|(_, value)| value)
     }

@@ -97,9 +97,10 @@ impl<'a> FieldReader<'a> {
         let (mut list, mut has_value) = (RawArrayBuf::new(), entries.is_empty());
         for entry in entries {
             let is_absent = self.is_absent(entry);
-            let value = match is_absent {
-                true => self.plain(entry, 1).map(Some),
-                false => self.single(entry, 1),
+            let value = if is_absent {
+                self.plain(entry, 1).map(Some)
+            } else {
+                self.single(entry, 1)
             };
             if let Some(value) = self.or_skip(value)? {
                 has_value |= !is_absent;
@@ -219,12 +220,13 @@ impl<'a> FieldReader<'a> {
                 ));
             }
         };
-        match pattern.is_match(&text) {
-            true => Ok(()),
-            false => Err(self.invalid(&format!(
+        if pattern.is_match(&text) {
+            Ok(())
+        } else {
+            Err(self.invalid(&format!(
                 "must match its pattern {pattern}, not {:?}",
                 text::excerpt(&text, 60)
-            ))),
+            )))
         }
     }
 
@@ -279,9 +281,10 @@ impl<'a> FieldReader<'a> {
 }
 
 fn whole(text: &str) -> Cow<'_, str> {
-    match !text.is_ascii() && text.contains(HALF_SURROGATE) {
-        true => text.replace(HALF_SURROGATE, "\u{fffd}").into(),
-        false => text.into(),
+    if !text.is_ascii() && text.contains(HALF_SURROGATE) {
+        text.replace(HALF_SURROGATE, "\u{fffd}").into()
+    } else {
+        text.into()
     }
 }
 

@@ -168,9 +168,10 @@ impl Corrections {
             None => Some(entry.into()),
         };
         let list: RawArrayBuf = entries().filter_map(corrected).collect();
-        Some(match section.is_list {
-            true => distinct(list.into_iter().flatten()),
-            false => list,
+        Some(if section.is_list {
+            distinct(list.into_iter().flatten())
+        } else {
+            list
         })
     }
 

@@ -64,11 +64,11 @@ impl Rules {
             let mut hash = Sha256::new();
             for (_, from, to) in rows {
                 // A source that is renamed and then removed still speaks under its new name.
-                let speaker = match field {
+                let source = match field {
                     SOURCE => self.corrections.renamed(Self::SOURCE_ROW, from),
                     _ => "",
                 };
-                for text in [from, to, speaker] {
+                for text in [from, to, source] {
                     hash.update((text.len() as u64).to_le_bytes());
                     hash.update(text);
                 }

@@ -48,15 +48,15 @@ pub fn widths(character: char) -> Option<[char; 2]> {
 
 /// The key with half-width brackets in its name.
 pub fn folded(key: &Key, rules: &Rules) -> Key {
-    let place = rules.name_place();
+    let index = rules.name_index();
     if !key
-        .get(place)
+        .get(index)
         .is_some_and(|name| name.contains(['（', '）']))
     {
         return key.clone();
     }
     let mut parts = key.to_vec();
-    parts[place] = key[place].replace('（', "(").replace('）', ")");
+    parts[index] = key[index].replace('（', "(").replace('）', ")");
     parts.into()
 }
 
@@ -82,7 +82,7 @@ pub fn spellings(name: &str) -> Option<Vec<String>> {
 
 /// For a key that may be stored in another spelling. Under `record.fold_width` all have one.
 pub fn of_name(key: &Key, rules: &Rules) -> Option<Lookup> {
-    let name = key.get(rules.name_place())?;
+    let name = key.get(rules.name_index())?;
     let has_others = !rules.fold_width && name.contains(['(', ')', '（', '）']);
     has_others.then(|| Lookup::Spellings(folded(key, rules)))
 }
@@ -140,7 +140,7 @@ impl Record {
         }
         let fits = |key: &&Key| {
             let mut parts = self.key.iter().zip(key.iter());
-            parts.all(|(ours, theirs)| ours.is_empty() || ours == theirs)
+            parts.all(|(sent, stored)| sent.is_empty() || sent == stored)
         };
         let is_cut = of_each().any(|keys| keys.len() >= MAX_HOLDERS);
         match of_each().flatten().filter(fits).unique().at_most_one() {

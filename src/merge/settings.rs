@@ -216,11 +216,11 @@ impl RecordSettings {
 }
 
 impl Rules {
-    /// The place of `source` in the table.
+    /// The index of `source` in the table.
     pub const SOURCE_ROW: usize = 1;
 
-    /// The place of `name` in a key.
-    pub fn name_place(&self) -> usize {
+    /// The index of `name` in a key.
+    pub fn name_index(&self) -> usize {
         self.key
             .iter()
             .position(|part| part == NAME)

@@ -56,18 +56,18 @@ fn count(fields: &RawDocument, name: &str) -> Result<usize, Error> {
 }
 
 impl Written {
-    /// Adds the reply to a command that had the statements at `places`.
-    fn add(&mut self, reply: &RawDocument, places: Range<usize>) -> Result<(), Error> {
+    /// Adds the reply to a command that had the statements in `range`.
+    fn add(&mut self, reply: &RawDocument, range: Range<usize>) -> Result<(), Error> {
         let items = |name| {
             let entries = reply.get(name)?.and_then(RawBsonRef::as_array);
-            let placed = entries.into_iter().flatten().map(|entry| {
+            let indexed = entries.into_iter().flatten().map(|entry| {
                 let item = entry?.as_document();
                 let index = item.map(|item| count(item, "index")).transpose()?;
-                let place = index.and_then(|index| places.clone().nth(index));
+                let statement = index.and_then(|index| range.clone().nth(index));
                 let unreadable = || Error::Unreadable(format!("a bad entry in {name}"));
-                place.zip(item).ok_or_else(unreadable)
+                statement.zip(item).ok_or_else(unreadable)
             });
-            placed.collect::<Result<Vec<_>, Error>>()
+            indexed.collect::<Result<Vec<_>, Error>>()
         };
         self.n += count(reply, "n")?;
         self.modified += count(reply, "nModified")?;
@@ -75,8 +75,8 @@ impl Written {
         let labels = reply.get_array("errorLabels").into_iter().flatten();
         let mut labels = labels.flatten().filter_map(RawBsonRef::as_str);
         let is_passing = labels.any(|label| PASSING_LABELS.contains(&label));
-        for (place, item) in items("writeErrors")? {
-            let error = ItemError::read(place, item)?;
+        for (statement, item) in items("writeErrors")? {
+            let error = ItemError::read(statement, item)?;
             self.errors.push(ItemError {
                 is_passing,
                 ..error
@@ -122,10 +122,10 @@ impl ItemError {
 
     /// Whether it is a duplicate key in the index on exactly `fields`.
     pub fn is_duplicate_in(&self, fields: &[String]) -> bool {
-        let is_theirs = |ours: &Vec<String>| {
-            ours.len() == fields.len() && fields.iter().all(|field| ours.contains(field))
+        let is_on_fields = |indexed: &Vec<String>| {
+            indexed.len() == fields.len() && fields.iter().all(|field| indexed.contains(field))
         };
-        self.code == DUPLICATE_KEY && self.index_fields.as_ref().is_none_or(is_theirs)
+        self.code == DUPLICATE_KEY && self.index_fields.as_ref().is_none_or(is_on_fields)
     }
 }
 

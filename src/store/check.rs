@@ -77,9 +77,10 @@ impl Store {
         self.probe().await?;
         findings.push(Finding::ok("mongodb permissions", "sufficient"));
 
-        findings.push(match has_index {
-            true => Finding::ok("unique index", "in place, so there are no duplicates"),
-            false => self.scan_for_duplicates().await?,
+        findings.push(if has_index {
+            Finding::ok("unique index", "in place, so there are no duplicates")
+        } else {
+            self.scan_for_duplicates().await?
         });
         let unindexed = self.unindexed_identifiers(&self.indexes().await?).await?;
         if !unindexed.is_empty() {

@@ -63,7 +63,7 @@ impl Store {
     fn by_spellings(&self, keys: &[&Key]) -> Result<Document, Error> {
         let mut names = Vec::new();
         for key in keys {
-            let name = &key[self.rules.name_place()];
+            let name = &key[self.rules.name_index()];
             match identity::spellings(name) {
                 Some(all) => names.extend(all.into_iter().map(Bson::from)),
                 None => names.push(in_any_width(name)?.into()),

@@ -70,8 +70,8 @@ impl Store {
 
     /// Matches at least the documents with these keys; with a compound key, perhaps others too.
     pub fn keys_filter<'a>(&self, keys: impl Iterator<Item = &'a Key> + Clone) -> Document {
-        let any_of = |(place, field): (usize, &String)| {
-            let parts: Vec<_> = keys.clone().filter_map(|key| key.get(place)).collect();
+        let any_of = |(index, field): (usize, &String)| {
+            let parts: Vec<_> = keys.clone().filter_map(|key| key.get(index)).collect();
             (field.clone(), doc! {"$in": parts}.into())
         };
         self.rules.key.iter().enumerate().map(any_of).collect()

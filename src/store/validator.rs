@@ -9,7 +9,7 @@ use crate::merge::{CREATED_AT, Rules, UPDATED_AT};
 
 /// A field that the worker writes.
 #[derive(Clone, Copy)]
-struct Written<'a> {
+struct WrittenField<'a> {
     /// With dots between its names.
     path: &'a str,
     /// `None` if its values can have several.
@@ -38,11 +38,11 @@ pub fn forbidden<'a>(options: &Document, rules: &'a Rules) -> Vec<&'a str> {
     if rules.timestamps {
         fields.extend([CREATED_AT, UPDATED_AT].map(|name| (name.as_str(), Some("date"))));
     }
-    fields.retain(|&(path, bson_type)| forbids(options, Written { path, bson_type }));
+    fields.retain(|&(path, bson_type)| forbids(options, WrittenField { path, bson_type }));
     fields.into_iter().map(|(path, _)| path).collect()
 }
 
-fn forbids(options: &Document, field: Written) -> bool {
+fn forbids(options: &Document, field: WrittenField) -> bool {
     let is_enforced = !options.get_str("validationLevel").is_ok_and(|l| l == "off")
         && !options
             .get_str("validationAction")
@@ -67,7 +67,7 @@ fn demands_absence(condition: &Bson) -> bool {
     *condition == Bson::Null || matches!(exists, Some(Bson::Boolean(false) | Bson::Int32(0)))
 }
 
-fn by_query(query: &Document, field: Written) -> bool {
+fn by_query(query: &Document, field: WrittenField) -> bool {
     let parents = field
         .path
         .match_indices('.')
@@ -81,9 +81,9 @@ fn by_query(query: &Document, field: Written) -> bool {
         || all_forbid(parts(query, "$or"), |part| by_query(part, field))
 }
 
-fn by_schema(schema: &Document, field: Written) -> bool {
+fn by_schema(schema: &Document, field: WrittenField) -> bool {
     let (name, rest) = match field.path.split_once('.') {
-        Some((name, path)) => (name, Some(Written { path, ..field })),
+        Some((name, path)) => (name, Some(WrittenField { path, ..field })),
         None => (field.path, None),
     };
     // A pattern that we cannot read may match.
@@ -135,10 +135,10 @@ fn refuses_type(schema: &Bson, bson_type: Option<&str>) -> bool {
 mod tests {
     use mongodb::bson::doc;
 
-    use super::Written;
+    use super::WrittenField;
 
-    fn written<'a>(path: &'a str, bson_type: Option<&'a str>) -> Written<'a> {
-        Written { path, bson_type }
+    fn written<'a>(path: &'a str, bson_type: Option<&'a str>) -> WrittenField<'a> {
+        WrittenField { path, bson_type }
     }
 
     #[test]

@@ -42,7 +42,7 @@ pub async fn find(store: &Store, given: &[String], by: By) -> anyhow::Result<Mat
     if !matches.keys.is_empty() {
         return Ok(matches);
     }
-    let text = &key[rules.name_place()];
+    let text = &key[rules.name_index()];
     let spellings = identity::spellings(text).unwrap_or(vec![text.clone()]);
     let mut searches = vec![(
         FORMER_NAMES.as_str(),

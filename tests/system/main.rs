@@ -9,6 +9,7 @@
 
 mod blame;
 mod blocked_letters;
+mod broker_access;
 mod budget;
 mod checking;
 mod clusters;

@@ -1,6 +1,6 @@
 use nix::sys::signal::Signal;
 
-use crate::support::{Load, Scene, assert_mentions};
+use crate::support::{Load, Process, Scene, assert_mentions};
 
 #[tokio::test]
 async fn sigterm_under_load_acks_all_that_was_delivered() {
@@ -71,4 +71,20 @@ async fn a_worker_that_holds_nothing_stops_cleanly_during_an_outage() {
     let worker = scene.spawn(&["run"]);
     worker.turns_unready("cannot reach RabbitMQ").await;
     worker.stop().await;
+}
+
+#[tokio::test]
+async fn sighup_drains_unless_it_was_ignored_at_start() {
+    let scene = Scene::new().await;
+    let binary = env!("CARGO_BIN_EXE_company-worker");
+    // The suite may itself run under nohup, and its children would inherit that.
+    let plain = scene.command_of("env", &["--default-signal=HUP", binary, "run"]);
+    let worker = Process::spawn(plain).ready().await;
+    worker.signal(Signal::SIGHUP);
+    assert_mentions(&worker.output().await.exits(0).stderr, &["drained"]);
+
+    let nohup = scene.command_of("nohup", &[binary, "run"]);
+    let worker = Process::spawn(nohup).ready().await;
+    worker.signal(Signal::SIGHUP);
+    Load::of(&scene, 20).await.verify(&scene, worker).await;
 }

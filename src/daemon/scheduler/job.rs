@@ -28,7 +28,7 @@ pub struct Job {
     /// The record's own.
     pub weight: usize,
     pub is_redelivered: bool,
-    /// Its place in the message, if that has several records.
+    /// Its index in the message, if that has several records.
     index: Option<usize>,
     message: Arc<Mutex<Progress>>,
     _memory: Option<OwnedSemaphorePermit>,

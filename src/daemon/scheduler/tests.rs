@@ -174,11 +174,11 @@ async fn under_any_faults_only_bad_records_are_refused_and_each_key_keeps_its_or
 
         assert!(rig.script().writes < 4000, "seed {seed} does not back off");
         for name in (0..5).map(|name| name.to_string()) {
-            let theirs = || records.iter().filter(|(record, ..)| record.key[0] == name);
-            let good = theirs().filter(|(.., is_bad)| !is_bad).map(|(r, ..)| r);
+            let of_key = || records.iter().filter(|(record, ..)| record.key[0] == name);
+            let good = of_key().filter(|(.., is_bad)| !is_bad).map(|(r, ..)| r);
             let stored = rig.script().documents.remove(&[name.clone()][..]);
             let stored = stored.unwrap_or_else(|| after([], &rig.rules));
-            let are_bad = Vec::from_iter(theirs().map(|(.., is_bad)| *is_bad));
+            let are_bad = Vec::from_iter(of_key().map(|(.., is_bad)| *is_bad));
             let sorts = are_bad.windows(3).any(|three| three == [true; 3]);
             let expected = comparable(&after(good, &rig.rules), sorts);
             assert_eq!(comparable(&stored, sorts), expected, "seed {seed}");

@@ -321,8 +321,8 @@ impl World {
 
     fn beat_and_read(&mut self, process: &mut Process) {
         let own = replica(process);
-        let is_current = self.beats.get(&own.id).is_some_and(|(said, at)| {
-            said.tasks == own.tasks && self.now - at < BEAT_INTERVAL.as_millis() as i64
+        let is_current = self.beats.get(&own.id).is_some_and(|(beat, at)| {
+            beat.tasks == own.tasks && self.now - at < BEAT_INTERVAL.as_millis() as i64
         });
         if !is_current {
             self.beats.insert(own.id.clone(), (own, self.now));
@@ -330,11 +330,11 @@ impl World {
         if self.now % READ == 0 {
             process.read_at = self.now;
             process.others.clear();
-            for (said, at) in self.beats.values() {
+            for (beat, at) in self.beats.values() {
                 let age = Duration::from_millis((self.now - at) as u64);
-                if age < LAPSE && said.id != process.id {
-                    let said = said.clone();
-                    process.others.push(Replica { age, ..said });
+                if age < LAPSE && beat.id != process.id {
+                    let beat = beat.clone();
+                    process.others.push(Replica { age, ..beat });
                 }
             }
             process.others.sort_by_key(|other| other.age);

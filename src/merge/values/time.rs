@@ -154,10 +154,11 @@ pub fn is_ahead(time: mongodb::bson::DateTime, now: mongodb::bson::DateTime) -> 
 fn epoch(number: f64, purpose: Use) -> Result<i64, String> {
     let (size, is_date) = (number.abs(), purpose == Use::Date);
     let is_seconds = if is_date { size <= 1e10 } else { number < 1e11 };
-    let millis = match is_seconds {
+    let millis = if is_seconds {
         // Rounded first, because the float nearest to x.123 may lie just below it.
-        true => ((number * 1e6).round() as i64).div_euclid(1000),
-        false => number as i64,
+        ((number * 1e6).round() as i64).div_euclid(1000)
+    } else {
+        number as i64
     };
     let why = match spelled_format(number) {
         Some(format) => &format!(
@@ -198,7 +199,7 @@ fn spelled_format(number: f64) -> Option<&'static str> {
 /// the year first: 19980000, 20230230, 99999999 or 31122023.
 fn nearly_spells_a_date(whole: i64) -> bool {
     // The two digits that have this many pairs to their right.
-    let pair = |place: u32| whole / 100_i64.pow(place) % 100;
+    let pair = |power: u32| whole / 100_i64.pow(power) % 100;
     match whole {
         1800_0000..2200_0000 | 9999_0000..=9999_9999 => true,
         100_0000..3200_0000 => (1800..2200).contains(&(whole % 1_0000)) && pair(2) <= 31,

@@ -39,16 +39,16 @@ impl Change {
         before: Option<RawBsonRef>,
         after: Option<RawBsonRef>,
     ) -> Self {
-        let sample = |ours: Option<RawBsonRef>, theirs: Option<RawBsonRef>| match (ours, theirs) {
-            (Some(ours @ RawBsonRef::Array(_)), Some(theirs @ RawBsonRef::Array(_)))
-                if size(ours).max(size(theirs)) > MAX_TEXT_BYTES =>
+        let sample = |own: Option<RawBsonRef>, other: Option<RawBsonRef>| match (own, other) {
+            (Some(own @ RawBsonRef::Array(_)), Some(other @ RawBsonRef::Array(_)))
+                if size(own).max(size(other)) > MAX_TEXT_BYTES =>
             {
-                let theirs: BTreeSet<_> = entries(theirs).map(Ordered).collect();
-                let only_ours = entries(ours).filter(|entry| !theirs.contains(&Ordered(*entry)));
-                let list: RawArrayBuf = [MORE.into()].into_iter().chain(only_ours).collect();
+                let other: BTreeSet<_> = entries(other).map(Ordered).collect();
+                let only_own = entries(own).filter(|entry| !other.contains(&Ordered(*entry)));
+                let list: RawArrayBuf = [MORE.into()].into_iter().chain(only_own).collect();
                 brief((&list).into())
             }
-            _ => ours.map(brief).unwrap_or_default(),
+            _ => own.map(brief).unwrap_or_default(),
         };
         Self {
             key: key_of(document, rules),

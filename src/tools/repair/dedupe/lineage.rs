@@ -29,12 +29,12 @@ pub fn listed<'a>(
 impl Lineage {
     /// Of the company that the group becomes, under `key`.
     pub fn of(group: &[RawDocumentBuf], key: &Key, rules: &Rules) -> Self {
-        let name = key.get(rules.name_place()).map_or("", String::as_str);
+        let name = key.get(rules.name_index()).map_or("", String::as_str);
         let (mut names, mut ids, mut is_renamed) = (Vec::new(), Vec::new(), false);
-        for (place, document) in group.iter().enumerate() {
+        for (index, document) in group.iter().enumerate() {
             names.extend(listed(document, FORMER_NAMES));
             ids.extend(listed(document, MERGED_IDS));
-            ids.extend(get(document, ID).filter(|_| place > 0));
+            ids.extend(get(document, ID).filter(|_| index > 0));
             if let Ok(own) = document.get_str(NAME)
                 && rules.clean_key_part(own) != name
             {

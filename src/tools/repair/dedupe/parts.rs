@@ -98,7 +98,7 @@ pub async fn read(
     if by_key {
         filters.push(store.keys_filter(parts.iter().map(|part| &part.key)));
     }
-    let places: HashMap<_, _> = parts
+    let indexes: HashMap<_, _> = parts
         .iter()
         .map(|part| folded(&part.key, &store.rules))
         .zip(0..)
@@ -107,8 +107,8 @@ pub async fn read(
     let mut documents = pin!(scan::whole(store, doc! {"$or": filters}).await?);
     while let Some(document) = documents.try_next().await? {
         let key = key::of(&document, &store.rules).ok().flatten();
-        if let Some(&place) = places.get(&folded(&key.unwrap_or_default(), &store.rules)) {
-            Vec::push(&mut groups[place], document);
+        if let Some(&index) = indexes.get(&folded(&key.unwrap_or_default(), &store.rules)) {
+            Vec::push(&mut groups[index], document);
         }
     }
     Ok(groups)

@@ -39,12 +39,12 @@ struct Holder {
     name: String,
     /// The field's own stamp, the company's latest stamp, and its place in `_id` order.
     recency: (Option<DateTime>, Option<DateTime>, i64),
-    said: Vec<Said>,
+    by_source: Vec<SourceValues>,
 }
 
 /// What one source gives a company for the field.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Said {
+pub struct SourceValues {
     pub source: String,
     /// None if the collection does not remember who said what.
     pub values: Vec<String>,
@@ -63,7 +63,7 @@ pub struct Rename {
     /// The value that both companies have.
     pub value: String,
     /// Of the old and of the new name.
-    pub sources: [Vec<Said>; 2],
+    pub sources: [Vec<SourceValues>; 2],
 }
 
 #[derive(Default)]
@@ -97,12 +97,12 @@ pub async fn suggest(
     let names = names.chain([SOURCE.into(), BY_SOURCE.to_string()]);
     let mut documents = pin!(scan::projected(store, doc! {}, names).await?);
 
-    let (mut sorter, mut place) = (Sorter::default(), 0);
+    let (mut sorter, mut position) = (Sorter::default(), 0);
     while let Some((document, _)) = documents.try_next().await? {
-        for holder in holders(&document, place, path, rules) {
+        for holder in holders(&document, position, path, rules) {
             sorter.push(holder)?;
         }
-        place += 1;
+        position += 1;
         progress.advance(1);
     }
     let mut suggestions = Suggestions::default();
@@ -118,20 +118,20 @@ pub async fn suggest(
 /// A holder for each value of the field. A company that is blocked, or has no usable key, has none.
 fn holders(
     document: &RawDocument,
-    place: i64,
+    position: i64,
     path: &FieldPath,
     rules: &Rules,
 ) -> impl Iterator<Item = Holder> {
     let view = View::new(document, &|_| true);
     let field = rules.table.iter().find(|field| field.path == *path);
     let values = values_in(&view, path, field, rules);
-    let said = said(&view, path, field, rules);
+    let by_source = by_source(&view, path, field, rules);
 
     let stamp = |field: &Field| field.stamped(&view).stamp;
     let recency = (
         field.and_then(stamp),
         rules.table.iter().filter_map(stamp).max(),
-        place,
+        position,
     );
     let key = key::of(document, rules).ok().flatten();
     values.into_iter().filter_map(move |value| {
@@ -142,7 +142,7 @@ fn holders(
             shared,
             name,
             recency,
-            said: said.clone(),
+            by_source: by_source.clone(),
         })
     })
 }
@@ -168,42 +168,44 @@ fn values_in(
     values.filter(is_usable).collect()
 }
 
-fn said(company: &View, path: &FieldPath, field: Option<&Field>, rules: &Rules) -> Vec<Said> {
+fn by_source(
+    company: &View,
+    path: &FieldPath,
+    field: Option<&Field>,
+    rules: &Rules,
+) -> Vec<SourceValues> {
     let of = |source: &str, mut values: Vec<String>, document: &View| {
         let stamp = field.and_then(|field| field.stamped(document).stamp);
         let time = stamp.or_else(|| document.get(CHANGED_AT)?.as_datetime());
         values.truncate(MAX_VALUES_OF_A_SOURCE);
-        Said {
+        SourceValues {
             source: text::excerpt(source, 200),
             values,
             observed_at: time.and_then(|time| time.try_to_rfc3339_string().ok()),
         }
     };
-    let mut said = Vec::new();
+    let mut by_source = Vec::new();
     for own in rules.sources.subdocuments(company).iter().take(MAX_SOURCES) {
         let values = values_in(own.fields, path, field, rules);
         if !values.is_empty() {
-            said.push(of(own.name, values, own.fields));
+            by_source.push(of(own.name, values, own.fields));
         }
     }
-    if said.is_empty() {
+    if by_source.is_empty() {
         let labels = company.get(SOURCE).into_iter().flat_map(document::entries);
         let labels = labels.filter_map(RawBsonRef::as_str).take(MAX_SOURCES);
-        said.extend(labels.map(|label| of(label, Vec::new(), company)));
+        by_source.extend(labels.map(|label| of(label, Vec::new(), company)));
     }
-    said
+    by_source
 }
 
 /// `other` stands for several sources, so it proves nothing.
 fn are_told_apart(first: &Holder, second: &Holder) -> bool {
-    let mut pairs = first.said.iter().cartesian_product(&second.said);
-    pairs.any(|(ours, theirs)| {
-        let is_known = !ours.values.is_empty() && !theirs.values.is_empty();
-        let agree = ours
-            .values
-            .iter()
-            .any(|value| theirs.values.contains(value));
-        ours.source == theirs.source && ours.source != OTHER && is_known && !agree
+    let mut pairs = first.by_source.iter().cartesian_product(&second.by_source);
+    pairs.any(|(ours, other)| {
+        let is_known = !ours.values.is_empty() && !other.values.is_empty();
+        let agree = ours.values.iter().any(|value| other.values.contains(value));
+        ours.source == other.source && ours.source != OTHER && is_known && !agree
     })
 }
 
@@ -248,13 +250,13 @@ impl Suggestions {
             chain.last().copied().filter(|_| chain.len() <= MAX_CHAIN)
         };
         match (end(from), end(to)) {
-            (Some(ours), Some(theirs)) if ours == theirs => {}
+            (Some(ours), Some(other)) if ours == other => {}
             (Some(ours), Some(_)) if ours == from => {
                 if self.renames.len() == MAX_RENAMES || self.bytes > MAX_RENAME_BYTES {
                     self.overflow += 1;
                     return;
                 }
-                let sources = [old.said.clone(), new.said.clone()];
+                let sources = [old.by_source.clone(), new.by_source.clone()];
                 let of_sources = serde_json::to_vec(&sources).map_or(0, |json| json.len());
                 self.bytes += from.len() + to.len() + value.len() + of_sources;
                 let (to, value) = (to.into(), value.into());
@@ -281,7 +283,7 @@ mod tests {
                 shared: Vec::new(),
                 name: name.to_string(),
                 recency: (None, None, 0),
-                said: Vec::new(),
+                by_source: Vec::new(),
             };
             let mut names = (0..8).map(holder).collect_vec();
             for _ in 0..10 {

@@ -242,7 +242,7 @@ async fn ensure_it_lasts(
         let own = store
             .key_in(document)
             .context("a merged document had no usable key")?;
-        let name = rules.clean_key_part(&own[rules.name_place()]);
+        let name = rules.clean_key_part(&own[rules.name_index()]);
         let corrected = rules.corrections.name(name.clone());
         ensure!(
             corrected.as_ref() == Some(&name),

@@ -198,9 +198,9 @@ fn read_loaded<R: Read + Seek, W: Reader<R>>(
     let formulas = formulas.flatten().unwrap_or_default();
     let mut rows = RowSender::new(sink, request.max_row_bytes, merged(&workbook, &name));
     for (row, column, value) in range.used_cells() {
-        let place = (top + row as u32, left + column as u32);
-        let is_formula = formulas.get_value(place).is_some_and(|f| !f.is_empty());
-        rows.add(place, value, is_formula)?;
+        let position = (top + row as u32, left + column as u32);
+        let is_formula = formulas.get_value(position).is_some_and(|f| !f.is_empty());
+        rows.add(position, value, is_formula)?;
     }
     rows.end_row()
 }
