@@ -3,11 +3,10 @@
 use std::io::Write;
 
 use lapin::BasicProperties;
-use lapin::types::AMQPValue;
 use serde_json::json;
 
 use crate::odd_records::good;
-use crate::support::{Process, Scene, assert_mentions};
+use crate::support::{Process, Scene, assert_mentions, control_shared};
 
 const MIB: usize = 1 << 20;
 
@@ -22,12 +21,19 @@ async fn publish_among_good(scene: &Scene, count: usize, large: impl Fn(usize) -
     scene.publish_raw(&scene.name, pairs).await;
 }
 
+/// By a policy, since the broker confirms and loses a letter that reaches a queue as it is deleted.
 pub async fn block_dead_letters(scene: &Scene) {
-    let full = [
-        ("x-max-length", 0.into()),
-        ("x-overflow", AMQPValue::LongString("reject-publish".into())),
-    ];
-    scene.declare(&scene.dead_queue(), &full).await;
+    let (queue, full) = (
+        scene.dead_queue(),
+        r#"{"max-length": 0, "overflow": "reject-publish"}"#,
+    );
+    // A classic queue, since a quorum queue takes one more than its limit.
+    scene.declare(&queue, &[]).await;
+    control_shared(&["set_policy", &queue, &format!("^{queue}$"), full]).await;
+}
+
+async fn unblock_dead_letters(scene: &Scene) {
+    control_shared(&["clear_policy", &scene.dead_queue()]).await;
 }
 
 #[track_caller]
@@ -46,12 +52,14 @@ async fn oversized_messages_wait_on_disk_while_their_dead_letters_are_blocked() 
     assert_eq!(worker.metric("messages_in_flight").await, 20);
     assert_within_limit(&worker);
 
-    scene.delete(&scene.dead_queue()).await;
+    unblock_dead_letters(&scene).await;
     worker.acks(40).await;
     assert_within_limit(&worker);
     assert_eq!(worker.metric("reconnects_total").await, 0);
     let mut rejects = scene.rejects().await;
     rejects.sort_by_key(|(body, _)| body[0]);
+    let numbers = Vec::from_iter(rejects.iter().map(|(body, _)| body[0]));
+    assert_eq!(numbers, Vec::from_iter(0..20));
     assert!(
         rejects
             .into_iter()
@@ -91,7 +99,7 @@ async fn with_no_room_on_disk_the_worker_says_so_and_loses_nothing() {
     let worker = scene.spawn(&["run"]);
     worker.acks(2).await;
     worker.turns_unready("worker.max_spool_bytes").await;
-    scene.delete(&scene.dead_queue()).await;
+    unblock_dead_letters(&scene).await;
     worker.acks(12).await;
     assert_eq!(scene.documents().await.len(), 6);
     assert!(scene.rejects().await.len() >= 6);

@@ -16,7 +16,7 @@ pub use process::{Output, Process};
 pub use proxy::Proxy;
 pub use scene::{Scene, shared_ports};
 #[allow(unused_imports, reason = "only the soak needs `initiate`")]
-pub use servers::{Mongod, Rabbit, amqp_url, free_port, initiate};
+pub use servers::{Mongod, Rabbit, amqp_url, control_shared, free_port, initiate};
 
 /// What the docs allow readiness and recovery.
 pub const PROMPTLY: Duration = Duration::from_secs(15);

@@ -298,22 +298,31 @@ impl Rabbit {
     }
 
     pub async fn control(&self, arguments: &[&str]) -> String {
-        // The wrapper that conda puts on PATH may swap HOME, and with it the cookie.
-        let home = from_script("ERLANG_HOME");
-        let cookie = std::fs::read_to_string(Path::new(&home).join(".erlang.cookie")).unwrap();
-        let output = Command::new("rabbitmqctl")
-            .env("HOME", home)
-            .env(
-                "RABBITMQ_CTL_ERL_ARGS",
-                "-kernel inet_dist_use_interface {127,0,0,1}",
-            )
-            .args(["--quiet", "--erlang-cookie", &cookie, "--node", &self.node])
-            .args(arguments)
-            .output();
-        let output = output.await.unwrap();
-        assert!(output.status.success(), "{output:?}");
-        String::from_utf8(output.stdout).unwrap()
+        control(&self.node, arguments).await
     }
+}
+
+/// Runs `rabbitmqctl` on the broker that the tests share.
+pub async fn control_shared(arguments: &[&str]) -> String {
+    control("rabbit@localhost", arguments).await
+}
+
+async fn control(node: &str, arguments: &[&str]) -> String {
+    // The wrapper that conda puts on PATH may swap HOME, and with it the cookie.
+    let home = from_script("ERLANG_HOME");
+    let cookie = std::fs::read_to_string(Path::new(&home).join(".erlang.cookie")).unwrap();
+    let output = Command::new("rabbitmqctl")
+        .env("HOME", home)
+        .env(
+            "RABBITMQ_CTL_ERL_ARGS",
+            "-kernel inet_dist_use_interface {127,0,0,1}",
+        )
+        .args(["--quiet", "--erlang-cookie", &cookie, "--node", node])
+        .args(arguments)
+        .output();
+    let output = output.await.unwrap();
+    assert!(output.status.success(), "{output:?}");
+    String::from_utf8(output.stdout).unwrap()
 }
 
 pub fn amqp_url(port: u16) -> String {
