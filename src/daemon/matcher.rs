@@ -11,7 +11,6 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::scheduler::{Job, Scheduler};
-use super::telemetry::Outage;
 use super::writer::GuardedStore;
 use crate::backoff::Backoff;
 use crate::merge::identity::{Found, Lookup};
@@ -108,9 +107,8 @@ impl Matcher<'_> {
                 match self.store.ingest.store.look_up(lookups, collation).await {
                     Ok(found) => return found,
                     Err(error) => {
-                        let lookups = &self.store.lookups;
-                        lookups.fails(format_args!("cannot look companies up: {error}"));
-                        outage.get_or_insert_with(|| Outage(lookups));
+                        let cause = format!("cannot look companies up: {error}");
+                        outage.replace(self.store.lookups.fails_until_dropped(cause));
                     }
                 }
             }

@@ -2,6 +2,7 @@
 //!
 //! lapin would buffer deliveries without limit, and spends more on each than it takes to decode it.
 
+use std::collections::BTreeSet;
 use std::io;
 
 use super::sanitize::{Frame, content_properties, drop_headers, payload, sanitize};
@@ -33,6 +34,8 @@ pub struct Splitter {
     pub broker_version: Option<String>,
     /// Zero is no limit.
     frame_max: usize,
+    /// The broker still sends what was under way on these, but has already taken it back.
+    closed_channels: BTreeSet<u16>,
     /// A delivery that is not whole yet, and the length of its body once that is known.
     arriving: Option<(Delivery, Option<usize>)>,
 }
@@ -71,13 +74,17 @@ impl Splitter {
             (Frame::ContentHeader { body_length }, Some((delivery, length @ None))) => {
                 *length = Some(body_length);
                 delivery.properties = content_properties(bytes).into();
-                delivery.body.try_reserve_exact(body_length)?;
+                // The spool appends the properties, which must not move a large body.
+                let room = body_length.saturating_add(delivery.properties.len());
+                delivery.body.try_reserve_exact(room)?;
             }
             (Frame::Body, Some((delivery, Some(_)))) => delivery.body.extend(payload(bytes)),
             (frame, _) => {
                 match frame {
                     Frame::Greeting { version } => self.broker_version = Some(version),
                     Frame::Tuning { frame_max } => self.frame_max = frame_max,
+                    Frame::ChannelOpened => _ = self.closed_channels.remove(&channel),
+                    Frame::ChannelClosed => _ = self.closed_channels.insert(channel),
                     _ => {}
                 }
                 self.for_lapin.extend_from_slice(bytes);
@@ -86,7 +93,11 @@ impl Splitter {
         let whole = self.arriving.take_if(|(delivery, length)| {
             length.is_some_and(|length| delivery.body.len() >= length)
         });
-        self.deliveries.extend(whole.map(|(delivery, _)| delivery));
+        if let Some((delivery, _)) = whole
+            && !self.closed_channels.contains(&channel)
+        {
+            self.deliveries.push(delivery);
+        }
         Ok(())
     }
 }
@@ -156,6 +167,23 @@ mod tests {
                 (2, false, 0)
             );
         }
+    }
+
+    #[test]
+    fn a_closed_channel_has_no_deliveries_until_it_is_opened_again() {
+        let (close, open) = (frame(1, 1, &[0, 20, 0, 40]), frame(1, 1, &[0, 20, 0, 11]));
+        let empty = |tag| [deliver(tag), header(1, 0)].concat();
+        let mut splitter = Splitter::default();
+        splitter
+            .split(&mut [empty(1), close, empty(2), open, empty(3)].concat())
+            .unwrap();
+        assert!(
+            splitter
+                .deliveries
+                .iter()
+                .map(|delivery| delivery.tag)
+                .eq([1, 3])
+        );
     }
 
     #[test]

@@ -141,3 +141,41 @@ fn wake(waker: &mut Option<Waker>) {
         waker.wake();
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn delivery(channel: u16, tag: u64, bytes: usize) -> Delivery {
+        Delivery {
+            channel,
+            tag,
+            body: vec![0; bytes],
+            ..Delivery::default()
+        }
+    }
+
+    #[test]
+    fn reading_stops_behind_a_large_delivery_only_when_another_begins() {
+        let (inflow, cx) = (Inflow::default(), Context::from_waker(Waker::noop()));
+        inflow.add([delivery(1, 1, 2 * MAX_WAITING_BYTES)].into_iter(), false);
+        assert!(inflow.poll_room(&cx).is_ready());
+        inflow.add(std::iter::empty(), true);
+        assert!(inflow.poll_room(&cx).is_pending());
+        assert!(inflow.poll_take(1, &cx).is_ready());
+        assert!(inflow.poll_room(&cx).is_pending());
+        assert!(inflow.poll_take(1, &cx).is_pending());
+        assert!(inflow.poll_room(&cx).is_ready());
+    }
+
+    #[test]
+    fn a_consumer_never_gets_an_earlier_channels_delivery() {
+        let (inflow, cx) = (Inflow::default(), Context::from_waker(Waker::noop()));
+        inflow.add([delivery(1, 7, 0), delivery(2, 1, 0)].into_iter(), false);
+        assert_eq!(
+            inflow.poll_take(2, &cx).map(|taken| taken.tag),
+            Poll::Ready(1)
+        );
+        assert!(inflow.poll_take(2, &cx).is_pending());
+    }
+}

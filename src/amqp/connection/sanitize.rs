@@ -16,6 +16,8 @@ const HEARTBEAT_FRAME: u8 = 8;
 const CONTENT_HEAD: usize = 12;
 const CONNECTION_START: [u8; 4] = [0, 10, 0, 10];
 const CONNECTION_TUNE: [u8; 4] = [0, 10, 0, 30];
+const CHANNEL_OPEN_OK: [u8; 4] = [0, 20, 0, 11];
+const CHANNEL_CLOSE: [u8; 4] = [0, 20, 0, 40];
 const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
 const HEADERS_BIT: usize = 13;
 const MAX_DEPTH: usize = lapin::types::MAX_FIELD_NESTING / 2;
@@ -28,6 +30,8 @@ pub enum Frame {
     Tuning {
         frame_max: usize,
     },
+    ChannelOpened,
+    ChannelClosed,
     /// It has no content yet.
     Deliver(Delivery),
     ContentHeader {
@@ -142,6 +146,8 @@ impl<'a> Cursor<'a> {
                 let frame_max = self.length(4)?;
                 Frame::Tuning { frame_max }
             }
+            CHANNEL_OPEN_OK => Frame::ChannelOpened,
+            CHANNEL_CLOSE => Frame::ChannelClosed,
             BASIC_DELIVER => {
                 let _consumer_tag = self.sized(1)?;
                 Frame::Deliver(Delivery {

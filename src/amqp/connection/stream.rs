@@ -31,6 +31,8 @@ struct FrameStream<S> {
     /// `buffer[..filled]` is an unfinished frame.
     buffer: Vec<u8>,
     filled: usize,
+    /// lapin writes only once a read has to wait, so each read is followed by one that does.
+    must_yield: bool,
 }
 
 impl<S> FrameStream<S> {
@@ -41,6 +43,7 @@ impl<S> FrameStream<S> {
             splitter: Splitter::default(),
             buffer: Vec::new(),
             filled: 0,
+            must_yield: false,
         }
     }
 
@@ -70,6 +73,10 @@ impl<S: AsyncRead + Unpin> AsyncRead for FrameStream<S> {
     ) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
         while this.splitter.for_lapin.is_empty() {
+            if std::mem::take(&mut this.must_yield) {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
             ready!(this.inflow.poll_room(cx))?;
             if this.buffer.len() < this.filled + READ_BYTES {
                 this.buffer.resize(this.filled + READ_BYTES, 0);
@@ -79,6 +86,7 @@ impl<S: AsyncRead + Unpin> AsyncRead for FrameStream<S> {
                 0 => return Poll::Ready(Ok(0)),
                 count => this.filled += count,
             }
+            this.must_yield = true;
             this.inflow.note_read()?;
             this.split_new_frames()?;
         }

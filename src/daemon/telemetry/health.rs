@@ -1,6 +1,8 @@
 //! Readiness, and the log lines of an outage: both come from the same reports.
 
 use std::fmt::Display;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use itertools::Itertools;
@@ -21,14 +23,18 @@ pub struct Health {
 pub struct Condition {
     part: String,
     state: watch::Sender<State>,
+    outages: Arc<AtomicUsize>,
 }
 
-/// A failure that ends when this is dropped, for work that can be withdrawn while it fails.
-pub struct Outage<'a>(pub &'a Condition);
+/// One task's part in a failure, which ends when the last of these is dropped. It is for work that
+/// several tasks do, and that can be withdrawn while it fails.
+pub struct Outage<'a>(&'a Condition);
 
 impl Drop for Outage<'_> {
     fn drop(&mut self) {
-        self.0.holds();
+        if self.0.outages.fetch_sub(1, Relaxed) == 1 {
+            self.0.holds();
+        }
     }
 }
 
@@ -49,6 +55,7 @@ impl Health {
         let condition = Condition {
             part: part.into(),
             state,
+            outages: Arc::default(),
         };
         self.conditions.push(condition.clone());
         condition
@@ -102,6 +109,12 @@ impl Condition {
         });
     }
 
+    pub fn fails_until_dropped(&self, cause: impl Display) -> Outage<'_> {
+        self.outages.fetch_add(1, Relaxed);
+        self.fails(cause);
+        Outage(self)
+    }
+
     pub fn is_holding(&self) -> bool {
         matches!(*self.state.borrow(), State::Holds)
     }
@@ -111,5 +124,21 @@ impl Condition {
         let _ = changes
             .wait_for(|state| matches!(state, State::Holds))
             .await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_outage_lasts_until_its_last_task_is_done() {
+        let mut health = Health::default();
+        let condition = health.holding("lookups");
+        let [first, second] = ["down"; 2].map(|cause| condition.fails_until_dropped(cause));
+        drop(first);
+        assert_eq!(health.causes(), ["lookups: down"]);
+        drop(second);
+        assert!(health.causes().is_empty());
     }
 }

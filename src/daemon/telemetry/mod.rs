@@ -4,6 +4,6 @@ mod health;
 mod log;
 mod metrics;
 
-pub use health::{Condition, Health, Outage};
+pub use health::{Condition, Health};
 pub use log::LogSettings;
 pub use metrics::{InFlight, InputMetrics, Metrics};

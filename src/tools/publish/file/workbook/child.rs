@@ -32,7 +32,8 @@ pub fn run(request: &Request) -> anyhow::Result<()> {
 
     let mut bytes = Vec::new();
     io::stdin().read_to_end(&mut bytes)?;
-    bytes.shrink_to_fit();
+    // Spare room counts towards the limit, and shrinking in place would not give it back.
+    bytes = bytes.to_vec();
     if !bytes.starts_with(ZIP_MAGIC) {
         // If this fails, calamine says what is wrong with the file.
         let _ = rewrite::xls(&mut bytes);

@@ -83,9 +83,8 @@ fn with_part(
             copy.raw_copy_file(archive.by_index_raw(index)?)?;
         }
     }
-    let mut bytes = copy.finish()?.into_inner();
-    bytes.shrink_to_fit();
-    Ok(bytes)
+    // Copied, since the spare room would count towards the memory limit.
+    Ok(copy.finish()?.into_inner().to_vec())
 }
 
 /// Returns whether it has changed any.
