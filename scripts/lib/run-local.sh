@@ -31,11 +31,9 @@ EOF
   # Settings meant for other servers must not send the example there.
   unset COMPANY_WORKER__{AMQP,MONGO}__URL{,_FILE}
   echo "Starting RabbitMQ and MongoDB" >&2
-  # The shipped broker's times and delivery limit. An older broker on PATH may not know those keys.
-  if [[ $(rabbitmqctl version) != 3.* ]]; then
-    # shellcheck disable=SC2034
-    rabbitmq_config=$(grep -E '^(message_interceptors|default_policies)' "$root/deploy/rabbitmq.conf")
-  fi
+  # The shipped broker's times and delivery limit.
+  # shellcheck disable=SC2034
+  rabbitmq_config=$(grep -E '^(message_interceptors|default_policies)' "$root/deploy/rabbitmq.conf")
   start_servers "$data" "$amqp_port" "$mongo_port"
   {
     printf 'export PATH=%q:"%s"\n' "${binary%/*}" "\$PATH"

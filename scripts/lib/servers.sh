@@ -111,7 +111,8 @@ await_port() {
 }
 
 # start_servers DIR AMQP_PORT MONGO_PORT [MONGOD_OPTION...]
-# The variable rabbitmq_config can hold further lines for the broker.
+# The variable rabbitmq_config can hold further lines for the broker. One before 4.0 may not know
+# them, and gets none.
 start_servers() {
   local dir=$1 amqp_port=$2 mongo_port=$3 distribution_port rabbitmq mongod
   shift 3
@@ -127,6 +128,10 @@ start_servers() {
   echo $! >"$ERLANG_HOME/pid"
   set +m
   await_port "$ERL_EPMD_PORT" $! "$ERLANG_HOME/log"
+  # Only now, since rabbitmqctl too would start an epmd of its own.
+  if [[ -n ${rabbitmq_config:-} && $(HOME=$ERLANG_HOME rabbitmqctl version) == 3.* ]]; then
+    rabbitmq_config=
+  fi
   set -m
   "$root/scripts/lib/rabbitmq" "$dir/rabbitmq" rabbit "$amqp_port" "$distribution_port" \
     "${rabbitmq_config:-}" </dev/null &
