@@ -61,6 +61,18 @@ impl Error {
         self.is(PRECONDITION_FAILED) || matches!(self, Self::Cancelled)
     }
 
+    /// Some brokers crash on the text of a refusal, such as "no queue", that is not all Latin-1.
+    pub(super) fn explain_names(mut self, queue: &str, vhost: &str) -> Self {
+        if let Self::Broker { code, message } = &mut self
+            && *code == INTERNAL_ERROR
+            && queue.chars().chain(vhost.chars()).any(|c| c > '\u{ff}')
+        {
+            *message += "; RabbitMQ 3.12 to early 4.0 fails on a queue or vhost whose name is not \
+                         in Latin letters, so rename it or upgrade the broker";
+        }
+        self
+    }
+
     pub(super) fn is(&self, wanted: u16) -> bool {
         matches!(self, Self::Broker { code, .. } if *code == wanted)
     }
@@ -89,4 +101,23 @@ pub(super) async fn in_time<T>(call: impl Future<Output = lapin::Result<T>>) -> 
     Ok(tokio::time::timeout(DEADLINE, call)
         .await
         .map_err(|_| Error::Unanswered)??)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_internal_error_is_blamed_on_a_name_beyond_latin_1() {
+        let blames_name = |code, queue, vhost| {
+            let message = String::new();
+            let error = Error::Broker { code, message }.explain_names(queue, vhost);
+            assert!(error.is(code));
+            error.to_string().contains("Latin letters")
+        };
+        assert!(blames_name(INTERNAL_ERROR, "公司", "/"));
+        assert!(blames_name(INTERNAL_ERROR, "companies", "公司"));
+        assert!(!blames_name(INTERNAL_ERROR, "sociétés", "/"));
+        assert!(!blames_name(NOT_FOUND, "公司", "/"));
+    }
 }

@@ -157,7 +157,10 @@ impl Connection {
             Some(channel) => channel,
             None => self.channel().await?,
         };
-        let declared = in_time(channel.queue_declare(name, options, arguments)).await?;
+        let declared = in_time(channel.queue_declare(name.clone(), options, arguments)).await;
+        let declared = declared.map_err(|error| {
+            error.explain_names(name.as_str(), self.inner.status().vhost().as_str())
+        })?;
         *self.spare_channel.lock().await = Some(channel);
         Ok(QueueState {
             ready: declared.message_count(),

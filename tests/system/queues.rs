@@ -216,8 +216,9 @@ async fn a_length_limit_draws_a_warning_exactly_if_the_broker_deletes_for_it() {
     }
     let scene_with = async |policy: &str| {
         let mut scene = Scene::on_rabbit(rabbit.url()).await;
-        // The HTTP API refuses these characters unless they are encoded.
-        scene.name = format!("{policy}|[{}] ^%/?#+示", scene.name);
+        // The HTTP API refuses these characters unless they are encoded. RabbitMQ 3.13 cannot
+        // work with one beyond Latin-1.
+        scene.name = format!("{policy}|[{}] ^%/?#+é", scene.name);
         let name = scene.name.clone();
         (scene.with("amqp.queue", &name)).with("amqp.management_url", &management)
     };

@@ -16,6 +16,7 @@ const HEARTBEAT_FRAME: u8 = 8;
 const CONTENT_HEAD: usize = 12;
 const CONNECTION_START: [u8; 4] = [0, 10, 0, 10];
 const CONNECTION_TUNE: [u8; 4] = [0, 10, 0, 30];
+const CONNECTION_CLOSE: [u8; 4] = [0, 10, 0, 50];
 const CHANNEL_OPEN_OK: [u8; 4] = [0, 20, 0, 11];
 const CHANNEL_CLOSE: [u8; 4] = [0, 20, 0, 40];
 const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
@@ -147,7 +148,14 @@ impl<'a> Cursor<'a> {
                 Frame::Tuning { frame_max }
             }
             CHANNEL_OPEN_OK => Frame::ChannelOpened,
-            CHANNEL_CLOSE => Frame::ChannelClosed,
+            CHANNEL_CLOSE => {
+                self.reason();
+                Frame::ChannelClosed
+            }
+            CONNECTION_CLOSE => {
+                self.reason();
+                Frame::Other
+            }
             BASIC_DELIVER => {
                 let _consumer_tag = self.sized(1)?;
                 Frame::Deliver(Delivery {
@@ -162,6 +170,12 @@ impl<'a> Cursor<'a> {
             }
             _ => Frame::Other,
         })
+    }
+
+    /// RabbitMQ 3.12 and 3.13 quote a queue's name in Latin-1 when they say why they close.
+    fn reason(&mut self) -> Option<()> {
+        let _code = self.take(2)?;
+        self.text().map(drop)
     }
 
     fn content_header(&mut self) -> Option<Frame> {
@@ -242,6 +256,16 @@ mod tests {
         assert!(matches!(header, Frame::ContentHeader { body_length: 5 }));
         assert_eq!((channel, read), (1, length));
         assert!(frame.ends_with(b"\x02?aS\0\0\0\x01\xff\x02m?\xce"));
+    }
+
+    #[test]
+    fn the_reason_for_closing_a_channel_or_a_connection_becomes_utf8() {
+        for method in [CHANNEL_CLOSE, CONNECTION_CLOSE] {
+            let head = [METHOD_FRAME, 0, 1, 0, 0, 0, 13];
+            let mut frame = [&head[..], &method, b"\x01\x94\x02q\xe9\0\x32\0\x0a\xce"].concat();
+            sanitize(&mut frame).unwrap();
+            assert!(frame.ends_with(b"\x01\x94\x02q?\0\x32\0\x0a\xce"));
+        }
     }
 
     #[test]
