@@ -72,17 +72,29 @@ impl QueueInfo {
         self.argument("single-active-consumer") == Some(&true.into())
     }
 
-    /// The effective delivery limit, if it is low enough to be reached: the lower of the argument
-    /// and the policy. A negative value means no limit only from RabbitMQ 4.0.
-    fn reachable_limit(&self) -> Option<i64> {
+    /// Whether cancelling a consumer can change the order. A standby for a single active consumer
+    /// would start before the held messages are stored. And a quorum queue requeues the deliveries
+    /// that are under way, which puts them at its end if it has no delivery limit.
+    pub fn cancel_may_reorder(&self) -> bool {
+        self.is_single_active() || self.is("quorum") && self.effective_limit().is_none()
+    }
+
+    /// The lower of the delivery limits in the argument and the policy. A negative value means no
+    /// limit only from RabbitMQ 4.0.
+    fn effective_limit(&self) -> Option<i64> {
         let set = [self.argument(DELIVERY_LIMIT), self.policy(DELIVERY_LIMIT)];
         let limits = set.into_iter().flatten().filter_map(Value::as_i64);
-        let limit = if self.is_version_4 {
-            let limits = limits.map(|limit| if limit < 0 { i64::MAX } else { limit });
-            limits.min().unwrap_or(DEFAULT_DELIVERY_LIMIT)
+        if !self.is_version_4 {
+            limits.min()
+        } else if set == [None, None] {
+            Some(DEFAULT_DELIVERY_LIMIT)
         } else {
-            limits.min()?
-        };
+            limits.filter(|limit| *limit >= 0).min()
+        }
+    }
+
+    fn reachable_limit(&self) -> Option<i64> {
+        let limit = self.effective_limit()?;
         (self.is("quorum") && limit < SAFE_DELIVERY_LIMIT).then_some(limit)
     }
 
@@ -311,6 +323,40 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_cancel_may_reorder_a_quorum_queue_with_no_delivery_limit() {
+        for (is_version_4, queue_type, arguments, expected) in [
+            (false, "quorum", json!({}), true),
+            (
+                false,
+                "quorum",
+                json!({"x-delivery-limit": i32::MAX}),
+                false,
+            ),
+            (false, "classic", json!({}), false),
+            (true, "quorum", json!({}), false),
+            (true, "quorum", json!({"x-delivery-limit": -1}), true),
+            (
+                true,
+                "classic",
+                json!({"x-single-active-consumer": true}),
+                true,
+            ),
+        ] {
+            let info = QueueInfo {
+                is_version_4,
+                queue_type: Some(queue_type.into()),
+                arguments: arguments.clone(),
+                ..QueueInfo::default()
+            };
+            assert_eq!(
+                info.cancel_may_reorder(),
+                expected,
+                "{queue_type} {arguments}"
+            );
+        }
+    }
 
     #[test]
     fn a_delivery_limit_draws_a_warning_only_where_renewal_may_fail() {

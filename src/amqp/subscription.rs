@@ -17,9 +17,8 @@ use super::{Connection, Error, Message, QueueInfo, Receipt, Spool};
 /// It does not reconnect, and it cannot ack a delivery of an earlier subscription.
 pub struct Subscription {
     pub connection: Connection,
-    /// Whether the queue has a single active consumer. If so, a drain must not cancel, or a standby
-    /// would start before the messages held here are stored.
-    pub is_single_active: bool,
+    /// If so, a drain only stops taking deliveries, and does not cancel.
+    pub cancel_may_reorder: bool,
     /// A message that has come back so often is near the queue's delivery limit.
     pub renew_after: Option<i64>,
     channel: Channel,
@@ -45,7 +44,7 @@ impl Connection {
             deliveries: deliveries.into(),
             connection: self,
             renew_after: queue.renew_after(),
-            is_single_active: queue.is_single_active(),
+            cancel_may_reorder: queue.cancel_may_reorder(),
             channel,
             spool,
             unacked: Mutex::default(),

@@ -253,7 +253,7 @@ async fn receive(
         stop.cancelled().await;
         subscription.cancel().await
     };
-    let ended = if subscription.is_single_active {
+    let ended = if subscription.cancel_may_reorder {
         // What is delivered from now on returns at the close, to the head of the queue.
         stop.run_until_cancelled(take_all).await
     } else {

@@ -10,6 +10,7 @@ use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
 use crate::merge_rules::configured;
+use crate::queues::findings;
 use crate::support::{Process, Proxy, Rabbit, Scene, assert_mentions, shared_ports, until, within};
 
 const NAMES: usize = 200;
@@ -312,7 +313,22 @@ async fn a_crash_loop_while_writes_hang_loses_nothing_to_the_default_delivery_li
 
 #[tokio::test]
 async fn a_rolling_restart_under_load_keeps_the_order() {
-    let scene = slow(with_queue("quorum").await);
+    restart_under_load(slow(with_queue("quorum").await)).await;
+}
+
+#[tokio::test]
+async fn a_rolling_restart_keeps_the_order_of_a_queue_with_no_delivery_limit() {
+    let scene = slow(Scene::new().await);
+    let mut arguments = vec![("x-queue-type", AMQPValue::LongString("quorum".into()))];
+    // Only RabbitMQ 4 has a default limit to turn off.
+    if !findings(&scene, "rabbitmq version").await.contains("\"3.") {
+        arguments.push(("x-delivery-limit", AMQPValue::LongInt(-1)));
+    }
+    scene.declare(&scene.name, &arguments).await;
+    restart_under_load(scene).await;
+}
+
+async fn restart_under_load(scene: Scene) {
     let mut workers = vec![scene.worker().await, scene.worker().await];
     let mut names = 0;
     for _ in 0..4 {
