@@ -34,6 +34,10 @@ impl Broker {
                 let remedy = "bring back a majority of the queue's nodes";
                 findings.push(Finding::fail("queue leader", error, remedy));
             }
+            Err(error @ Error::Name(_)) => {
+                let remedy = "choose another name, or upgrade to RabbitMQ 4.1 or later";
+                findings.push(Finding::fail("names", error, remedy));
+            }
             Err(Error::Unusable(fault)) => {
                 let (detail, remedy) = fault.split_once("; ").unwrap_or((&fault, "reissue it"));
                 findings.push(Finding::fail("rabbitmq certificate", detail, remedy));
@@ -147,7 +151,7 @@ impl Connection {
                 format_args!("could not check that {exchange} exists: {error}"),
                 "grant read on it; RabbitMQ 4.2.6 and 4.3.0 need configure for this check",
             ),
-            Err(error) => return Err(error),
+            Err(error) => return Err(self.explain(error, exchange)),
         })
     }
 

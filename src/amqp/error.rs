@@ -20,6 +20,8 @@ pub enum Error {
     Unreachable(String),
     #[error("RabbitMQ error {code}: {message}")]
     Broker { code: u16, message: String },
+    #[error("this version of RabbitMQ fails on {0:?}, which has a character outside Latin-1")]
+    Name(String),
     #[error("RabbitMQ did not answer in time")]
     Unanswered,
     #[error("RabbitMQ blocks publishing: it has a memory or disk alarm")]
@@ -61,16 +63,16 @@ impl Error {
         self.is(PRECONDITION_FAILED) || matches!(self, Self::Cancelled)
     }
 
-    /// Some brokers crash on the text of a refusal, such as "no queue", that is not all Latin-1.
-    pub(super) fn explain_names(mut self, queue: &str, vhost: &str) -> Self {
-        if let Self::Broker { code, message } = &mut self
-            && *code == INTERNAL_ERROR
-            && queue.chars().chain(vhost.chars()).any(|c| c > '\u{ff}')
-        {
-            *message += "; RabbitMQ 3.12 to early 4.0 fails on a queue or vhost whose name is not \
-                         in Latin letters, so rename it or upgrade the broker";
+    /// Some versions crash on the text of a refusal, such as "no queue", that is not all Latin-1.
+    pub(super) fn blame_name(self, version: &str, names: &[&str]) -> Self {
+        let is_affected = ["3.12.", "3.13.", "4.0."]
+            .iter()
+            .any(|v| version.starts_with(v));
+        let beyond_latin_1 = names.iter().find(|name| name.chars().any(|c| c > '\u{ff}'));
+        match beyond_latin_1 {
+            Some(name) if is_affected && self.is(INTERNAL_ERROR) => Self::Name(name.to_string()),
+            _ => self,
         }
-        self
     }
 
     pub(super) fn is(&self, wanted: u16) -> bool {
@@ -108,16 +110,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_an_internal_error_is_blamed_on_a_name_beyond_latin_1() {
-        let blames_name = |code, queue, vhost| {
+    fn only_an_affected_versions_internal_error_is_blamed_on_a_name() {
+        let blames = |code, version, name| {
             let message = String::new();
-            let error = Error::Broker { code, message }.explain_names(queue, vhost);
-            assert!(error.is(code));
-            error.to_string().contains("Latin letters")
+            let error = Error::Broker { code, message }.blame_name(version, &["/", name]);
+            matches!(error, Error::Name(blamed) if blamed == name)
         };
-        assert!(blames_name(INTERNAL_ERROR, "公司", "/"));
-        assert!(blames_name(INTERNAL_ERROR, "companies", "公司"));
-        assert!(!blames_name(INTERNAL_ERROR, "sociétés", "/"));
-        assert!(!blames_name(NOT_FOUND, "公司", "/"));
+        assert!(blames(INTERNAL_ERROR, "3.13.7", "公司"));
+        assert!(!blames(INTERNAL_ERROR, "3.13.7", "sociétés"));
+        assert!(!blames(INTERNAL_ERROR, "4.2.5", "公司"));
+        assert!(!blames(NOT_FOUND, "3.13.7", "公司"));
     }
 }

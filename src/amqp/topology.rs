@@ -111,9 +111,20 @@ impl Connection {
         for key in keys.iter().cloned() {
             let (queue, options) = (self.broker.queue.clone(), QueueBindOptions::default());
             let arguments = FieldTable::default();
-            in_time(channel.queue_bind(queue, exchange.clone(), key, options, arguments)).await?;
+            let bind = channel.queue_bind(queue, exchange.clone(), key, options, arguments);
+            let bound = in_time(bind).await;
+            bound.map_err(|error| self.explain(error, exchange))?;
         }
         Ok(())
+    }
+
+    /// `name` is that of the queue or the exchange which the failed call was about.
+    pub(super) fn explain(&self, error: Error, name: &ShortString) -> Error {
+        let vhost = self.inner.status().vhost();
+        error.blame_name(
+            &self.inflow.broker_version(),
+            &[name.as_str(), vhost.as_str()],
+        )
     }
 
     /// The arguments with which we declare a missing queue.
@@ -158,9 +169,7 @@ impl Connection {
             None => self.channel().await?,
         };
         let declared = in_time(channel.queue_declare(name.clone(), options, arguments)).await;
-        let declared = declared.map_err(|error| {
-            error.explain_names(name.as_str(), self.inner.status().vhost().as_str())
-        })?;
+        let declared = declared.map_err(|error| self.explain(error, &name))?;
         *self.spare_channel.lock().await = Some(channel);
         Ok(QueueState {
             ready: declared.message_count(),

@@ -63,6 +63,14 @@ async fn declare_with(scene: &Scene, options: QueueDeclareOptions) {
 
 #[tokio::test]
 async fn a_quorum_queue_is_recognized_although_it_accepts_a_declare_as_classic() {
+    let shared = Scene::new().await;
+    if findings(&shared, "rabbitmq version")
+        .await
+        .contains("\"3.10.")
+    {
+        // It has no such setting.
+        return;
+    }
     let relaxed = "quorum_queue.property_equivalence.relaxed_checks_on_redeclaration = true";
     let rabbit = Rabbit::started(&[relaxed]).await;
     let scene = Scene::on_rabbit(rabbit.url()).await;
