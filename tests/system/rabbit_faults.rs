@@ -22,7 +22,11 @@ async fn rabbitmq_is_waited_for_at_start_and_after_a_crash() {
     worker.turns_unready("rabbitmq").await;
     rabbit.start().await;
     worker.recovers().await;
-    assert!(worker.metric("reconnects_total").await >= 1);
+    // It is ready already while it waits for its turn.
+    until("it has subscribed again", async || {
+        worker.metric("reconnects_total").await >= 1
+    })
+    .await;
     load.verify(&scene, worker).await;
 }
 
