@@ -7,7 +7,9 @@ use crate::support::{Mongod, Scene, assert_mentions};
 
 /// Both `check` and `run` fail, and say these words.
 pub async fn assert_never_works(scene: &Scene, words: &[&str]) {
-    let (check, run) = tokio::join!(scene.run(&["check"]), scene.run(&["run"]));
+    // In turn, or `check` may see a queue that `run` has just declared, and that has no leader yet.
+    let check = scene.run(&["check"]).await;
+    let run = scene.run(&["run"]).await;
     let findings = check.exits(1).stdout;
     let failure = findings.lines().find(|line| line.starts_with("FAIL"));
     assert_mentions(failure.unwrap(), words);
