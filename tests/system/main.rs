@@ -53,6 +53,7 @@ mod starting;
 mod stopping;
 mod suggestions;
 mod support;
+mod turns;
 mod tutorial;
 mod undo;
 mod values;
